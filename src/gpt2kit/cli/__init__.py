@@ -1,0 +1,82 @@
+"""The `gpt2kit` command: a module per verb, each with a function of the same name."""
+
+import io
+import os
+import sys
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+import gpt2kit
+
+VERBS = (
+    "generate",
+    "compare",
+    "info",
+    "convert",
+    "score",
+    "lambada",
+    "inspect",
+    "finetune",
+    "classify",
+    "serve",
+)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"gpt2kit {gpt2kit.__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """GPT-2 on your own machine.
+
+    Try: gpt2kit generate "Every effort moves you" -n 10
+    """
+
+
+def _build_app(arguments: list[str]) -> typer.Typer:
+    app = typer.Typer(
+        callback=_root,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    # Only the verb that will run is imported, to keep start-up short.
+    for verb in [verb for verb in arguments[:1] if verb in VERBS] or VERBS:
+        app.command(verb)(getattr(import_module(f"gpt2kit.cli.{verb}"), verb))
+    return app
+
+
+def _fail(message: str, status: int) -> int:
+    print("gpt2kit:", " ".join(message.splitlines()), file=sys.stderr)
+    return status
+
+
+def main(arguments: list[str] | None = None) -> int:
+    arguments = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A terminal shows what it can; a file or pipe loses nothing.
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
+    try:
+        status = _build_app(arguments)(arguments, prog_name="gpt2kit", standalone_mode=False)
+        sys.stdout.flush()
+        return status or 0
+    except (KeyboardInterrupt, typer.Abort):
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush complains
+        return 1
+    except (gpt2kit.Error, OSError) as error:
+        return _fail(str(error), 1)
+    except Exception as error:
+        # Typer's usage errors have no public base class that all its versions share.
+        if not hasattr(error, "format_message"):
+            raise
+        return _fail(f"{error.format_message()} (see --help)", 2)

@@ -1,0 +1,91 @@
+"""What generation, scoring and classifying ask of an engine."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt2kit.config import GPTConfig
+from gpt2kit.errors import ArgumentError
+
+Floats = NDArray[np.float32]
+Ids = NDArray[np.int32]
+
+
+class Cache(Protocol):
+    """One sequence's keys and values. Its memory is given back when the last reference goes."""
+
+    capacity: int
+    length: int  # the engine raises it; a caller may lower it, to take tokens back
+
+
+class Run(NamedTuple):
+    """New tokens for one sequence. They follow what its cache holds, and are added to it."""
+
+    cache: Cache | None  # None: the tokens start a sequence that will not be continued
+    tokens: Sequence[int]
+    outputs: int = 1  # how many of the last tokens need a prediction; 0 only fills the cache
+    best: int = 0  # if not 0, only this many of each prediction's highest logits matter
+
+
+class Logits(NamedTuple):
+    """One prediction. For a run with `best`, any superset of the best tokens, in any order."""
+
+    values: Floats
+    ids: Ids | None = None  # None: `values` has every token, in order
+
+
+class Scores(NamedTuple):
+    """Natural-log probabilities, a row per output of the runs, in order."""
+
+    logprobs: Floats  # [rows], of the targets
+    top_ids: Ids  # [rows, top], likeliest first; of equals, the lowest id
+    top_logprobs: Floats  # [rows, top]
+    group_logprobs: Floats  # [rows, groups], of all a group's tokens together
+
+
+class Engine(Protocol):
+    """Safe to call from several threads. Takes any number of runs, in bounded working memory."""
+
+    config: GPTConfig
+    precision: str
+    device: str
+    max_batch: int  # more sequences than this in one step gain nothing
+    free_rows: int  # this many tokens in one step cost little more than one
+
+    def new_cache(self, capacity: int) -> Cache: ...
+
+    def cache_bytes(self, capacity: int) -> int: ...
+
+    def available_bytes(self) -> int:
+        """Memory that is free for caches."""
+
+    def logits(self, runs: Sequence[Run], vocabulary: int | None = None) -> list[Logits]:
+        """A prediction per output of the runs, in order, over the first `vocabulary` ids (default: all)."""
+
+    def score(
+        self, runs: Sequence[Run], targets: Sequence[int], top: int = 0, groups: Floats | None = None
+    ) -> Scores:
+        """Reduce each prediction where it lies. A target per output; `groups` is 0 or 1, [groups, tokens]."""
+
+    def draft(self) -> "Engine | None":
+        """A faster, approximate engine that works on this one's caches, if there is one."""
+
+
+def check_tokens(tokens: Sequence[int], vocab_size: int) -> None:
+    if len(tokens) and not 0 <= min(tokens) <= max(tokens) < vocab_size:
+        bad = next(token for token in tokens if not 0 <= token < vocab_size)
+        raise ArgumentError(f"token id {bad} is outside the model's vocabulary of 0 to {vocab_size - 1}")
+
+
+def check_runs(runs: Sequence[Run], config: GPTConfig) -> None:
+    """Every engine calls this first, so that no input can lead a kernel outside an array."""
+    for cache, tokens, outputs, _ in runs:
+        start, room = (cache.length, cache.capacity) if cache else (0, config.context_length)
+        room = min(room, config.context_length)
+        if not 0 <= start < start + len(tokens) <= room:
+            raise ArgumentError(f"cannot run {len(tokens)} tokens after {start} in a window of {room}")
+        if not 0 <= outputs <= len(tokens):
+            raise ArgumentError(f"cannot make {outputs} predictions from {len(tokens)} tokens")
+        check_tokens(tokens, config.vocab_size)

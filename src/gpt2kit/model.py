@@ -1,0 +1,167 @@
+"""GPT-2 in PyTorch, whole, to be read from top to bottom.
+
+Token ids become vectors; a stack of identical blocks refines them, each position looking only at
+the ones before it; a last layer turns each vector into a score for every possible next token.
+"""
+
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from gpt2kit.config import GPTConfig
+from gpt2kit.errors import ArgumentError
+
+
+class LayerNorm(nn.Module):
+    """Gives each token's vector mean 0 and variance 1, then a learned scale and shift."""
+
+    def __init__(self, emb_dim: int, eps: float = 1e-5) -> None:
+        super().__init__()
+        self.eps = eps
+        self.scale = nn.Parameter(torch.ones(emb_dim))
+        self.shift = nn.Parameter(torch.zeros(emb_dim))
+
+    def forward(self, x: Tensor) -> Tensor:
+        # scale * (x - mean) / sqrt(variance + eps) + shift, over the last dimension
+        return F.layer_norm(x, self.scale.shape, self.scale, self.shift, self.eps)
+
+
+class MultiHeadAttention(nn.Module):
+    """Lets each token gather information from itself and earlier tokens, in several ways at once.
+
+    `context_length` is taken as in the textbook's class, which sizes a stored mask with it.
+    """
+
+    def __init__(
+        self,
+        d_in: int,
+        d_out: int,
+        context_length: int,
+        dropout: float,
+        num_heads: int,
+        qkv_bias: bool = False,
+    ) -> None:
+        super().__init__()
+        if d_out % num_heads:
+            raise ArgumentError(f"d_out ({d_out}) must be a multiple of num_heads ({num_heads})")
+        self.num_heads = num_heads
+        self.head_dim = d_out // num_heads
+        self.W_query = nn.Linear(d_in, d_out, bias=qkv_bias)  # what a token looks for
+        self.W_key = nn.Linear(d_in, d_out, bias=qkv_bias)  # what a token can be found by
+        self.W_value = nn.Linear(d_in, d_out, bias=qkv_bias)  # what a token hands over when found
+        self.out_proj = nn.Linear(d_out, d_out)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: Tensor) -> Tensor:  # [batch, time, d_in]
+        queries = self.split_heads(self.W_query(x))  # [batch, heads, time, head_dim]
+        keys = self.split_heads(self.W_key(x))
+        values = self.split_heads(self.W_value(x))
+        gathered = self.attend(queries, keys, values)  # [batch, heads, time, head_dim]
+        return self.out_proj(gathered.transpose(1, 2).flatten(2))  # [batch, time, d_out]
+
+    def split_heads(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (self.num_heads, self.head_dim)).transpose(1, 2)
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Causal attention. Assign another function to `attend` to cache or record this step.
+
+        PyTorch's fused call computes:
+
+            scores = queries @ keys.mT / sqrt(head_dim)     # [batch, heads, time, time]
+            scores[..., i, j] = -inf wherever j > i         # no token sees the future
+            dropout(softmax(scores, dim=-1)) @ values
+        """
+        dropout = self.dropout.p if self.training else 0.0
+        return F.scaled_dot_product_attention(queries, keys, values, dropout_p=dropout, is_causal=True)
+
+
+class FeedForward(nn.Module):
+    """Works on each token alone: widen, bend, narrow again."""
+
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        # GPT-2's own is gelu_tanh: 0.5 * x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3)))
+        activations = {"gelu_tanh": nn.GELU(approximate="tanh"), "gelu": nn.GELU(), "relu": nn.ReLU()}
+        self.layers = nn.Sequential(
+            nn.Linear(config.emb_dim, config.inner_dim),  # [batch, time, 4 * emb_dim]
+            activations[config.activation],
+            nn.Linear(config.inner_dim, config.emb_dim),  # [batch, time, emb_dim]
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layers(x)
+
+
+class TransformerBlock(nn.Module):
+    """Attention, then a feed-forward. Each reads a normalised copy of `x` and adds to `x`."""
+
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        width = config.emb_dim
+        self.norm1 = LayerNorm(width, config.norm_eps)
+        self.att = MultiHeadAttention(
+            width, width, config.context_length, config.drop_rate, config.n_heads, config.qkv_bias
+        )
+        self.norm2 = LayerNorm(width, config.norm_eps)
+        self.ff = FeedForward(config)
+        self.drop_shortcut = nn.Dropout(config.drop_rate)
+
+    def forward(self, x: Tensor) -> Tensor:  # [batch, time, emb_dim], in and out
+        x = x + self.drop_shortcut(self.att(self.norm1(x)))
+        return x + self.drop_shortcut(self.ff(self.norm2(x)))
+
+
+class GPTModel(nn.Module):
+    """Token ids `[batch, time]` in, next-token logits `[batch, time, vocab_size]` out."""
+
+    def __init__(self, config: GPTConfig | Mapping[str, Any]) -> None:
+        super().__init__()
+        self.config = config = config if isinstance(config, GPTConfig) else GPTConfig.from_dict(config)
+        self.tok_emb = nn.Embedding(config.vocab_size, config.emb_dim)
+        self.pos_emb = nn.Embedding(config.context_length, config.emb_dim)
+        self.drop_emb = nn.Dropout(config.drop_rate)
+        self.trf_blocks = nn.Sequential(*(TransformerBlock(config) for _ in range(config.n_layers)))
+        self.final_norm = LayerNorm(config.emb_dim, config.norm_eps)
+        self.out_head = nn.Linear(config.emb_dim, config.n_outputs, bias=False)
+        if config.tie_head:
+            self.out_head.weight = self.tok_emb.weight  # one table reads tokens in and scores them out
+        self.initialise_weights()
+
+    def initialise_weights(self) -> None:
+        """GPT-2's starting point: small random weights and zero biases."""
+        # Every block adds to `x` twice. The layers that do so start smaller, so `x` does not grow with depth.
+        residual_std = 0.02 / math.sqrt(2 * self.config.n_layers)
+        for name, parameter in self.named_parameters():
+            if name.endswith(("out_proj.weight", "ff.layers.2.weight")):
+                nn.init.normal_(parameter, std=residual_std)
+            elif name.endswith("weight"):
+                nn.init.normal_(parameter, std=0.01 if name == "pos_emb.weight" else 0.02)
+            elif name.endswith("bias"):
+                nn.init.zeros_(parameter)
+
+    def forward(self, token_ids: Tensor) -> Tensor:
+        x = self.embed(token_ids)  # [batch, time, emb_dim]
+        x = self.trf_blocks(x)  # [batch, time, emb_dim]
+        return self.out_head(self.final_norm(x))  # [batch, time, vocab_size]
+
+    def embed(self, token_ids: Tensor, positions: Tensor | None = None) -> Tensor:
+        """What each token is, plus where it stands: at 0, 1, 2, ... unless `positions` says otherwise."""
+        if positions is None:
+            time, window = token_ids.shape[-1], self.pos_emb.num_embeddings
+            if time > window:
+                raise ArgumentError(f"{time} tokens do not fit the model's window of {window}")
+            positions = torch.arange(time, device=token_ids.device)
+        return self.drop_emb(self.tok_emb(token_ids) + self.pos_emb(positions))
+
+    @classmethod
+    def from_pretrained(cls, source: str | os.PathLike[str] = "124M", **options: Any) -> "GPTModel":
+        """A size, Hub id, folder or file, as a model in eval mode. `options`: `n_heads`, `tokenizer`."""
+        from gpt2kit.checkpoints import open_checkpoint
+        from gpt2kit.modules import build_model
+
+        return build_model(open_checkpoint(source, **options), cls)

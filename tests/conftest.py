@@ -1,0 +1,39 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of public test sets. Tests that need it skip without it."""
+    if "GPT2KIT_DATA" not in os.environ:
+        pytest.skip("GPT2KIT_DATA is not set")
+    return Path(os.environ["GPT2KIT_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """A two-layer Hugging Face folder with a window of 64 and GPT-2's tokenizer."""
+    from support import save_tiny_model
+
+    return save_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command in this process, and gives (status, standard output, standard error)."""
+    from gpt2kit.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        return (status, *capsys.readouterr())
+
+    return run

@@ -1,0 +1,31 @@
+"""Tiny models made by transformers, the oracle of most tests."""
+
+import shutil
+
+import torch
+from huggingface_hub import hf_hub_download
+from transformers import GPT2Config, GPT2LMHeadModel
+
+TINY = {"n_embd": 48, "n_layer": 2, "n_head": 3, "n_positions": 64}
+
+
+def tiny_oracle(seed=0, **config):
+    """Every weight is random, biases and norms too, so that one left out changes the logits."""
+    torch.manual_seed(seed)
+    model = GPT2LMHeadModel(GPT2Config(**{**TINY, **config})).eval()
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            is_gain = ".ln_" in name and name.endswith("weight")
+            parameter.normal_(mean=float(is_gain), std=1.5 / model.config.n_embd**0.5)
+    return model
+
+
+def save_tiny_model(folder, seed=0, **config):
+    tiny_oracle(seed, **config).save_pretrained(folder)
+    shutil.copyfile(hf_hub_download("openai-community/gpt2", "tokenizer.json"), folder / "tokenizer.json")
+    return folder
+
+
+def oracle_logits(model, tokens):
+    with torch.no_grad():
+        return model(torch.tensor([list(tokens)])).logits[0].numpy()
