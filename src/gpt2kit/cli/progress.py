@@ -1,0 +1,75 @@
+"""The progress bar that every long command shares. It goes to standard error."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Protocol
+
+_LOG_SECONDS = 30
+
+
+class Report(Protocol):
+    def __call__(self, done: int, total: int, note: str = "") -> None: ...
+
+
+@contextmanager
+def progress_bar(description: str, unit: str, *, beside_output: bool = False) -> Iterator[Report]:
+    """Gives `report(done, total, note="")`: a bar at a terminal, and in a log a line twice a minute.
+
+    Set `beside_output` if results are printed meanwhile. On the same terminal they stand in for the bar.
+    """
+    if beside_output and sys.stdout.isatty():
+        yield lambda done, total, note="": None
+    elif sys.stderr.isatty():
+        with _terminal_bar(description, unit) as report:
+            yield report
+    else:
+        yield _log_lines(description, unit)
+
+
+@contextmanager
+def _terminal_bar(description: str, unit: str) -> Iterator[Report]:
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+    with Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(bar_width=24),
+        TextColumn("{task.fields[status]}", markup=False),
+        TimeRemainingColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=4,
+        speed_estimate_period=120,
+    ) as bar:
+        task = bar.add_task(description, total=None, status="")
+
+        def report(done: int, total: int, note: str = "") -> None:
+            if bar.tasks[0].total is None:
+                bar.reset(task, total=total, completed=done)  # a resumed run's head start is not speed
+            bar.update(task, completed=done, total=total, status=_status(done, total, unit, note))
+
+        yield report
+
+
+def _log_lines(description: str, unit: str) -> Report:
+    first: tuple[float, int] | None = None
+    last_line = time.monotonic()
+
+    def report(done: int, total: int, note: str = "") -> None:
+        nonlocal first, last_line
+        now = time.monotonic()
+        started, head_start = first = first or (now, done)
+        if now - last_line >= _LOG_SECONDS and done > head_start:
+            last_line = now
+            left = timedelta(seconds=round((now - started) * (total - done) / (done - head_start)))
+            print(f"{description}: {_status(done, total, unit, note)}, {left} left", file=sys.stderr)
+
+    return report
+
+
+def _status(done: int, total: int, unit: str, note: str) -> str:
+    return f"{done:,}/{total:,} {unit}" + (f", {note}" if note else "")

@@ -1,0 +1,33 @@
+"""Users' tables: CSV, TSV, JSON and JSON Lines in; CSV that is safe in a spreadsheet out."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from gpt2kit.errors import DataError
+from gpt2kit.reading import Source, name_of, read_text
+from gpt2kit.tables.delimited import parse_delimited
+from gpt2kit.tables.records import parse_records
+from gpt2kit.tables.table import Row, Table
+from gpt2kit.tables.writing import CsvWriter
+
+__all__ = ["CsvWriter", "Row", "Table", "read_table"]
+
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+
+
+def read_table(source: Source, expected: Collection[str] = ()) -> Table:
+    """A file, or standard input for `-`. It has at least one row.
+
+    `expected` holds column names that may be there, in any letter case. A row that has one is the
+    header; failing that, the header is told from data by its content.
+    """
+    name, text = name_of(source), read_text(source)
+    if Path(source).suffix.lower() in _JSON_SUFFIXES or _JSON_START.match(text):
+        table = parse_records(name, text)
+    else:
+        table = parse_delimited(name, text, expected)
+    if not table.rows:
+        raise DataError(f"{name} has no rows of data: check that it is the right file")
+    return table
