@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from gpt2kit import reading
 from gpt2kit.errors import DataError
-from gpt2kit.reading import read_text
+from gpt2kit.reading import read_pieces, read_text
 from gpt2kit.tables import CsvWriter, read_table
 
 ROWS = [
@@ -51,6 +51,15 @@ def test_unicode_files_are_never_misread(save, text, encoding, line_end):
 @pytest.mark.parametrize("text", ["naïve", "£100", "it\u2019s", "El niño comió mañana", "Straße über"])
 def test_short_windows_1252_files(save, text):
     assert read_text(save(text, encoding="cp1252")) == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+def test_a_long_file_comes_in_whole_lines(save, monkeypatch, encoding):
+    monkeypatch.setattr(reading, "_PIECE", 101)
+    text = "plain line\n" * 50 + "ééé £5\n" * 50
+    pieces = list(read_pieces(save(text.replace("\n", "\r\n"), encoding=encoding)))
+    assert "".join(pieces) == text
+    assert all(len(piece) < 120 and piece.endswith("\n") for piece in pieces)
 
 
 def test_accents_are_composed(save):
