@@ -27,3 +27,8 @@ class Checkpoint:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return self.load_tokenizer()
+
+
+def default_labels(config: GPTConfig) -> tuple[str, ...]:
+    """What transformers calls the labels of a classifier that does not name them."""
+    return tuple(f"LABEL_{i}" for i in range(config.n_labels))

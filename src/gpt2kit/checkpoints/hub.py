@@ -1,0 +1,64 @@
+"""A model on the Hugging Face Hub, fetched file by file into huggingface_hub's cache."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpt2kit.errors import CheckpointError
+
+
+@dataclass(frozen=True)
+class HubRepository:
+    """Looks in the cache itself, because importing the library's own look-up takes a tenth of a second."""
+
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def _cache(self) -> Path:
+        from huggingface_hub import constants
+
+        return Path(constants.HF_HUB_CACHE, f"models--{self.name.replace('/', '--')}")
+
+    @property
+    def commit(self) -> str | None:
+        """The revision in the cache. Later files come from the same one."""
+        reference = self._cache / "refs" / "main"
+        commit = reference.read_text().strip() if reference.is_file() else ""
+        return commit if re.fullmatch(r"[0-9a-f]{40}", commit) else None
+
+    def at_hand(self, name: str) -> Path | None:
+        path = self._cache / "snapshots" / (self.commit or "none") / name
+        return path if path.is_file() else None
+
+    def find(self, name: str) -> Path | None:
+        if path := self.at_hand(name):
+            return path
+        if (self._cache / ".no_exist" / (self.commit or "none") / name).exists():
+            return None
+        return self._download(name)
+
+    def _download(self, name: str) -> Path | None:
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            return Path(hf_hub_download(self.name, name, revision=self.commit))
+        except errors.LocalEntryNotFoundError:
+            raise CheckpointError(
+                f"cannot get {name} of {self.name} from the Hugging Face Hub, and it is not cached: "
+                "check the name and the connection, or give a local folder"
+            ) from None
+        except errors.EntryNotFoundError:
+            return None
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            raise CheckpointError(
+                f"{self.name} is neither a local path nor a model that the Hugging Face Hub will give you: "
+                "check the name, or set HF_TOKEN if it is private"
+            ) from None
+        except Exception as error:  # each of the library's transports has its own types
+            cause = str(error).strip().partition("\n")[0][:160] or type(error).__name__
+            raise CheckpointError(
+                f"the download of {name} of {self.name} failed ({cause}): try again"
+            ) from None

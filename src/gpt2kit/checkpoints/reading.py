@@ -1,0 +1,66 @@
+"""Opening a model's files, and saying what is wrong with one that is not what its name promises."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from gpt2kit.errors import CheckpointError
+
+_LARGEST_SIDE_FILE = 256 << 20  # the largest vocabularies in use take a tenth of this
+
+
+def first_bytes(path: Path) -> bytes:
+    """The start of a file, unless it is one of the things that a failed download leaves behind."""
+    if not path.is_file():
+        raise CheckpointError(f"{path} is missing: copy or download it again")
+    with path.open("rb") as file:
+        start = file.read(512)
+    if not start:
+        raise CheckpointError(f"{path} is empty: download it again")
+    if start.startswith(b"version https://git-lfs"):
+        raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself: run 'git lfs pull' there")
+    if re.match(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|!--)", start, re.IGNORECASE):
+        raise CheckpointError(f"{path} is an HTML or XML page saved in the file's place: download it again")
+    return start
+
+
+def damaged(path: Path, detail: object) -> CheckpointError:
+    summary = str(detail).strip().partition("\n")[0][:120]
+    return CheckpointError(f"{path} is damaged or cut short ({summary}): download or copy it again")
+
+
+def read_side_file(path: Path) -> bytes:
+    """All of a file that is small beside the weights: settings, an index or a vocabulary."""
+    first_bytes(path)
+    if path.stat().st_size > _LARGEST_SIDE_FILE:
+        raise damaged(path, f"it is over {_LARGEST_SIDE_FILE >> 20} MB")
+    return path.read_bytes()
+
+
+def read_json(path: Path | None) -> dict[str, Any]:
+    """A file's JSON object; an empty one for no file."""
+    if path is None:
+        return {}
+    try:
+        content = json.loads(read_side_file(path))
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, f"not JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise damaged(path, "not a JSON object")
+    return content
+
+
+def file_version(path: Path) -> tuple[object, ...]:
+    """Changes when the file does. The Hub's cache names files by content, which holds wherever it is copied."""
+    real = path.resolve()
+    status = real.stat()
+    if "blobs" in real.parts and re.fullmatch(r"[0-9a-f]{64}", real.name):
+        return real.name, status.st_size
+    return str(real), status.st_size, status.st_mtime_ns
+
+
+def fingerprint(files: Iterable[Path], *settings: object) -> str:
+    return hashlib.sha256(ascii([*map(file_version, files), *settings]).encode()).hexdigest()[:32]

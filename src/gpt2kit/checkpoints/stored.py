@@ -1,0 +1,112 @@
+"""Tensors as files hold them, under the file's own names, each read only when it is asked for."""
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt2kit.checkpoints.reading import damaged, file_version, first_bytes
+from gpt2kit.errors import CheckpointError
+
+Floats = NDArray[np.float32]
+# By safetensors' names. NumPy has no bfloat16, which is the upper half of a float32.
+FLOAT_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+ALL_ROWS = slice(None)
+
+
+class Stored(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def read(self, rows: slice = ALL_ROWS) -> Floats: ...
+
+
+@dataclass(frozen=True)
+class InMemory:
+    array: NDArray[np.floating]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+    def read(self, rows: slice = ALL_ROWS) -> Floats:
+        return self.array[rows].astype(np.float32, copy=False)
+
+
+class WeightsFile:
+    """Tensors are read long after a file is opened; this keeps them from coming from two versions of it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self.version = file_version(path)
+
+    def check_unchanged(self) -> None:
+        if not self.path.exists() or file_version(self.path) != self.version:
+            raise CheckpointError(f"{self.path} has changed since the model was opened: load it again")
+
+
+@dataclass(frozen=True)
+class InFile:
+    """Read, not mapped: many files leave tensors unaligned, and mapped pages would count as memory in use."""
+
+    file: WeightsFile
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+    verify: Callable[[NDArray[np.generic]], None] | None = None  # given the whole tensor as it is stored
+
+    def read(self, rows: slice = ALL_ROWS) -> Floats:
+        if self.dtype not in FLOAT_TYPES:
+            raise not_floats(self.file.path, self.dtype)
+        self.file.check_unchanged()
+        dtype = np.dtype(FLOAT_TYPES[self.dtype])
+        start, stop, _ = rows.indices(self.shape[0])
+        row = math.prod(self.shape[1:])
+        offset = self.offset + start * row * dtype.itemsize
+        raw = np.fromfile(self.file.path, dtype, (stop - start) * row, offset=offset)
+        if self.verify and rows == ALL_ROWS:
+            self.verify(raw)
+        if self.dtype == "BF16":
+            raw = np.left_shift(raw, 16, dtype=np.uint32).view(np.float32)
+        return raw.astype(np.float32, copy=False).reshape(stop - start, *self.shape[1:])
+
+
+def not_floats(path: object, dtype: object) -> CheckpointError:
+    return CheckpointError(
+        f"{path} holds weights of type {dtype}: use the model from before it was quantised"
+    )
+
+
+def is_safetensors(path: Path) -> bool:
+    return first_bytes(path)[8:9] == b"{"
+
+
+def read_safetensors(path: Path) -> dict[str, Stored]:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        # The library checks the header against the file, but cannot give bfloat16 to NumPy.
+        with safe_open(path, "numpy"), path.open("rb") as stream:
+            length = int.from_bytes(stream.read(8), "little")
+            header = json.loads(stream.read(length))
+    except SafetensorError as error:
+        raise damaged(path, error) from None
+    file = WeightsFile(path)
+    return {
+        name: InFile(file, 8 + length + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
+        for name, entry in header.items()
+        if name != "__metadata__"
+    }
+
+
+def are_equal(first: Stored, second: Stored) -> bool:
+    """Compared a few rows at a time, so that unequal tensors are hardly read."""
+    parts = (slice(start, start + 256) for start in range(0, first.shape[0], 256))
+    return first.shape == second.shape and (
+        first is second or all(np.array_equal(first.read(part), second.read(part)) for part in parts)
+    )

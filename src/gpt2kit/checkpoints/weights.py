@@ -1,0 +1,179 @@
+"""From another program's tensors to GPTModel's, and back."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from gpt2kit.checkpoints.layouts import Layout, Place, bare_name, find_layout
+from gpt2kit.checkpoints.stored import Floats, InMemory, Stored, are_equal
+from gpt2kit.config import SIZES, GPTConfig
+from gpt2kit.errors import ArgumentError, CheckpointError
+
+_HEADS_BY_WIDTH = {width: heads for width, _, heads in SIZES.values()}
+
+
+class LazyTensors(Mapping[str, Floats]):
+    """Reads a tensor each time it is asked for, and keeps none."""
+
+    def __init__(self, readers: Mapping[str, Callable[[], Floats]]) -> None:
+        self.readers = dict(readers)
+
+    def __getitem__(self, name: str) -> Floats:
+        return self.readers[name]()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.readers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.readers)
+
+    def __len__(self) -> int:
+        return len(self.readers)
+
+
+class Weights:
+    """One model's stored tensors, in any known layout. `origin` names them in errors."""
+
+    def __init__(self, stored: Mapping[str, Stored], origin: object) -> None:
+        self.origin = origin
+        self.stored: dict[str, Stored] = {}
+        for name, tensor in stored.items():
+            if (bare := bare_name(name)) and self.stored.setdefault(bare, tensor) is not tensor:
+                raise CheckpointError(f"{origin} holds {bare} twice: save one model to a file")
+        layout = find_layout(self.stored)
+        if layout is None:
+            found = f"its first tensor is {next(iter(stored))!r}" if stored else "it holds no tensors"
+            raise CheckpointError(f"{origin} is not a GPT-2 model in a layout that gpt2kit knows: {found}")
+        self.layout = layout
+        self._embedding, self._head = layout.name("tok_emb.weight"), layout.name("out_head.weight")
+        if "score.weight" in self.stored:  # transformers' name for a classifier's head
+            self.stored[self._head] = self.stored.pop("score.weight")
+        elif self._head in self.stored:  # of two names for one tensor, safetensors keeps either
+            self.stored.setdefault(self._embedding, self.stored[self._head])
+        # Square matrices cannot show which way round they are, so the fused one decides for all.
+        query = layout.place("trf_blocks.0.att.W_query.weight")
+        rows, columns = self._matrix_shape(query.name)
+        self.is_in_by_out = query.third is not None and columns > rows
+
+    def has(self, name: str) -> bool:
+        return self.layout.name(name) in self.stored
+
+    def infer_config(self, n_heads: int | None, **settings: Any) -> GPTConfig:
+        """The shape that the tensors have. Only the number of heads leaves no trace in them."""
+        vocab_size, width = self._matrix_shape(self._embedding)
+        inner = self._matrix_shape(self.layout.name("trf_blocks.0.ff.layers.0.weight"))[self.is_in_by_out]
+        if n_heads is None and width not in _HEADS_BY_WIDTH:
+            raise ArgumentError(
+                f"{self.origin} does not say how many attention heads it has, and its width of {width} "
+                "is not one of GPT-2's: pass n_heads (--n-heads)"
+            )
+        n_layers = self.layout.count_blocks(self.stored)
+        return GPTConfig(
+            vocab_size=vocab_size,
+            context_length=self._matrix_shape(self.layout.name("pos_emb.weight"))[0],
+            emb_dim=width,
+            n_heads=_HEADS_BY_WIDTH[width] if n_heads is None else n_heads,
+            n_layers=n_layers,
+            qkv_bias=any(
+                self.has(f"trf_blocks.{i}.att.W_{part}.bias")
+                for i in range(n_layers)
+                for part in ("query", "key", "value")
+            ),
+            ff_dim=None if inner == 4 * width else inner,
+            **settings,
+        )
+
+    def assemble(self, config: GPTConfig, optional_biases: bool = False) -> tuple[GPTConfig, LazyTensors]:
+        """Check every name and shape against `config`, which comes back describing the head that is stored."""
+        if config.n_layers > len(self.stored):
+            raise CheckpointError(f"{self.origin} holds too few tensors for {config.n_layers} layers")
+        stored = dict(self.stored)
+        config = self._settle_head(config, stored)
+        readers: dict[str, Callable[[], Floats]] = {}
+        unused = set(stored)
+        for name, shape in config.tensor_shapes().items():
+            place = self.layout.place(name)
+            if place.name in stored:
+                readers[name] = self._reader(stored[place.name], place, shape)
+                unused.discard(place.name)
+            elif optional_biases and name.endswith((".bias", ".shift")):
+                readers[name] = partial(np.zeros, shape, np.float32)
+            else:
+                raise self._missing(place.name)
+        if unused:
+            raise CheckpointError(
+                f"{self.origin} holds {min(unused)}, which is not a weight of this GPT-2: "
+                "check that the settings are this model's, and merge any adapters into its weights"
+            )
+        return config, LazyTensors(readers)
+
+    def _settle_head(self, config: GPTConfig, stored: dict[str, Stored]) -> GPTConfig:
+        if self._head not in stored:
+            return config
+        rows, _ = self._matrix_shape(self._head)
+        if bias := stored.pop(self.layout.name("out_head.bias"), None):
+            self._fold_head_bias(bias, stored)
+        if self._embedding in stored and are_equal(stored[self._head], stored[self._embedding]):
+            del stored[self._head]
+            return replace(config, tie_head=True, n_labels=0)
+        is_classifier = config.n_labels or rows != config.vocab_size
+        return replace(config, tie_head=False, n_labels=rows if is_classifier else 0)
+
+    def _fold_head_bias(self, bias: Stored, stored: dict[str, Stored]) -> None:
+        """The book's classifier has a bias on its head. The final norm's shift can add the same amounts."""
+        name, head = self.layout.name("final_norm.shift"), stored[self._head]
+        rows, width = head.shape
+        if name in stored and (bias.shape, stored[name].shape) == ((rows,), (width,)):
+            if not (amounts := bias.read()).any():
+                return
+            if rows <= width and np.isfinite(matrix := head.read().astype(np.float64)).all():
+                change = np.linalg.lstsq(matrix, amounts, rcond=1e-4)[0]
+                if np.allclose(matrix @ change, amounts, atol=1e-6):
+                    stored[name] = InMemory(stored[name].read() + change)
+                    return
+        raise CheckpointError(f"{self.origin} has a bias on its output head, which GPT-2 lacks: remove it")
+
+    def _reader(self, tensor: Stored, place: Place, shape: tuple[int, ...]) -> Callable[[], Floats]:
+        transposed = place.is_block_matrix and self.is_in_by_out
+        whole = shape if place.third is None else (3 * shape[0], *shape[1:])
+        expected = whole[::-1] if transposed else whole
+        if tensor.shape != expected:
+            raise CheckpointError(
+                f"{self.origin}: {place.name} has shape {list(tensor.shape)} where the model needs "
+                f"{list(expected)}: check that the settings and the weights are of the same model"
+            )
+        start = (place.third or 0) * shape[0]
+        return partial(_read, tensor, transposed, slice(start, start + shape[0]))
+
+    def _matrix_shape(self, name: str) -> tuple[int, ...]:
+        if name not in self.stored:
+            raise self._missing(name)
+        if len(shape := self.stored[name].shape) != 2 or 0 in shape:
+            raise CheckpointError(f"{self.origin}: {name} has shape {list(shape)}, which is not a matrix")
+        return shape
+
+    def _missing(self, name: str) -> CheckpointError:
+        return CheckpointError(f"{self.origin} lacks the weight {name}: save or download the whole model")
+
+
+def _read(tensor: Stored, transposed: bool, rows: slice) -> Floats:
+    return (tensor.read().T if transposed else tensor.read())[rows]
+
+
+def export(config: GPTConfig, tensors: Mapping[str, Floats], layout: Layout, in_by_out: bool) -> LazyTensors:
+    """Contiguous tensors under a layout's names. Query, key and value always have biases, zero if need be."""
+    shapes = replace(config, qkv_bias=True).tensor_shapes()
+    parts: dict[str, list[str]] = {}
+    for name in shapes:
+        parts.setdefault(layout.name(name), []).append(name)
+
+    def join(names: list[str]) -> Floats:
+        arrays = [tensors[name] if name in tensors else np.zeros(shapes[name], np.float32) for name in names]
+        whole = np.concatenate(arrays) if len(arrays) > 1 else arrays[0]
+        transposed = in_by_out and layout.place(names[0]).is_block_matrix
+        return np.ascontiguousarray(whole.T if transposed else whole)
+
+    return LazyTensors({name: partial(join, names) for name, names in parts.items()})

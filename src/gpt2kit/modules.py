@@ -1,0 +1,138 @@
+"""Between a Checkpoint and a live PyTorch module."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import chain
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from gpt2kit.checkpoints import Checkpoint, Source, use_tokenizer
+from gpt2kit.checkpoints.checkpoint import default_labels
+from gpt2kit.checkpoints.layouts import bare_name
+from gpt2kit.checkpoints.pickles import from_state_dict
+from gpt2kit.checkpoints.vocabulary import model_tokenizer
+from gpt2kit.checkpoints.weights import Weights
+from gpt2kit.errors import ArgumentError, CheckpointError
+from gpt2kit.memory import require_memory
+from gpt2kit.model import GPTModel
+from gpt2kit.tokenizer import Tokenizer
+
+Model = TypeVar("Model", bound=GPTModel)
+_ORIGIN = "_origin"  # the attribute of a module that holds its Checkpoint, less the tensors
+
+
+class _SkipInitialisation(TorchFunctionMode):
+    """Even on the meta device, drawing random weights costs a second of imports."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if getattr(function, "__module__", None) == nn.init.__name__:
+            return kwargs["tensor"]
+        return function(*args, **kwargs or {})
+
+
+def build_model(checkpoint: Checkpoint, cls: type[Model] = GPTModel) -> Model:  # type: ignore[assignment]
+    """A float32 module on the CPU, in eval mode, that owns its weights and remembers its tokenizer."""
+    config = checkpoint.config
+    require_memory(4 * config.n_parameters, checkpoint.name)
+    with torch.device("meta"), _SkipInitialisation():
+        model = cls(config)
+    if any(
+        name not in checkpoint.tensors for name, _ in chain(model.named_parameters(), model.named_buffers())
+    ):
+        model = cls(config)  # a subclass has tensors of its own, which do need initialising
+    for name in checkpoint.tensors:
+        set_parameter(model, name, nn.Parameter(owned_tensor(checkpoint.tensors[name])))
+    if config.tie_head:
+        model.out_head.weight = model.tok_emb.weight
+    origin = Checkpoint(checkpoint.name, checkpoint.format, config, {}, checkpoint.load_tokenizer)
+    origin.labels, origin.template = checkpoint.labels, checkpoint.template
+    setattr(model, _ORIGIN, origin)
+    return model.eval()
+
+
+def owned_tensor(array: np.ndarray) -> torch.Tensor:
+    """A contiguous copy. Torch transposes several times faster than NumPy."""
+    source = torch.from_numpy(np.require(array, requirements=["WRITEABLE", "ALIGNED"]))
+    if source.ndim == 2 and not source.is_contiguous():
+        source = source.T.contiguous().T  # its fast path takes only the transpose of a whole matrix
+    return source.clone(memory_format=torch.contiguous_format)
+
+
+def set_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+    owner, _, leaf = name.rpartition(".")
+    setattr(module.get_submodule(owner), leaf, parameter)
+
+
+def checkpoint_of(module: nn.Module, tokenizer: Source | Tokenizer | None = None) -> Checkpoint:
+    """A module's weights as they are now, whatever has been assigned to it since it was built.
+
+    Float32 tensors on the CPU are shared, not copied: use the result before the module trains on.
+    """
+    if not isinstance(module, nn.Module):
+        raise ArgumentError(f"a model is a source or a torch module, not {type(module).__name__}")
+    origin = next((getattr(part, _ORIGIN) for part in module.modules() if hasattr(part, _ORIGIN)), None)
+    name = origin.name if origin else type(module).__name__
+    weights = Weights(from_state_dict(module.state_dict()), name)
+    config, tensors = weights.assemble(
+        weights.infer_config(**_settings(module, weights)), optional_biases=True
+    )
+    checkpoint = Checkpoint(
+        name, "module", config, tensors, partial(model_tokenizer, name, config.vocab_size, None)
+    )
+    checkpoint.labels = default_labels(config)
+    if origin:
+        checkpoint.load_tokenizer, checkpoint.template = origin.load_tokenizer, origin.template
+        if len(origin.labels) == config.n_labels:
+            checkpoint.labels = origin.labels
+    return use_tokenizer(checkpoint, tokenizer)
+
+
+def _settings(module: nn.Module, weights: Weights) -> dict[str, Any]:
+    """What tensors do not show, read from the layers that will really run."""
+    layers = {
+        bare_name(f"{name}.weight"): layer for name, layer in module.named_modules(remove_duplicate=False)
+    }
+
+    def parent(name: str) -> nn.Module:
+        return layers[weights.layout.name(name).rsplit(".", 2)[0] + ".weight"]
+
+    attention = parent("trf_blocks.0.att.out_proj.weight")
+    heads = (getattr(attention, key, None) for key in ("num_heads", "n_heads", "n_head"))
+    blocks = range(weights.layout.count_blocks(weights.stored))
+    feed_forwards = (parent(f"trf_blocks.{i}.ff.layers.0.weight") for i in blocks)
+    activations = {_activation(feed_forward, weights.origin) for feed_forward in feed_forwards}
+    if len(activations) > 1:
+        raise CheckpointError(f"{weights.origin}'s blocks have different activations: run the module itself")
+    final_norm = layers.get(weights.layout.name("final_norm.weight"))
+    dropouts = (layer.p for layer in module.modules() if isinstance(layer, nn.Dropout))
+    return {
+        "n_heads": next(filter(None, heads), None),
+        "activation": activations.pop(),
+        "norm_eps": getattr(final_norm, "eps", 1e-5),
+        "drop_rate": next(dropouts, 0.0),
+    }
+
+
+def _activation(feed_forward: nn.Module, origin: object) -> str:
+    """Known by what it computes, since every notebook writes its own GELU."""
+    probe = torch.linspace(-4, 4, 17, device="cpu")
+    known = {
+        "gelu_tanh": nn.functional.gelu(probe, approximate="tanh"),
+        "gelu": nn.functional.gelu(probe),
+        "relu": probe.relu(),
+    }
+    bends = [
+        layer
+        for layer in feed_forward.children()
+        if not isinstance(layer, nn.Dropout) and next(layer.parameters(), None) is None
+    ]
+    for name, expected in known.items():
+        if len(bends) == 1 and torch.allclose(bends[0].forward(probe.clone()), expected, atol=1e-5):
+            return name
+    raise CheckpointError(f"{origin}'s activation is neither GELU nor ReLU: run the module itself")
