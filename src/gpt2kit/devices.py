@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpt2kit.errors import ArgumentError, require_extra
+from gpt2kit.memory import available_memory
 
 if TYPE_CHECKING:
     import torch
@@ -41,6 +42,28 @@ def training_device(device: "str | torch.device" = "auto") -> "torch.device":
     elif name != "cpu":
         _require_gpu(name)
     return torch.device(name)
+
+
+def free_memory(device: "torch.device") -> int:
+    """Bytes that new tensors on the device can take."""
+    import torch
+
+    if device.type == "cuda":
+        idle_in_torch = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + idle_in_torch
+    if device.type == "mps":
+        allowed = torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+        return max(0, min(allowed, available_memory()))
+    return available_memory()
+
+
+def gpu_has_bfloat16(device: "torch.device") -> bool:
+    """NVIDIA's cards have it from Ampere on. Older ones, such as the T4, emulate it slowly."""
+    import torch
+
+    if device.type == "mps":
+        return torch.backends.mps.is_macos_or_newer(14, 0)
+    return torch.cuda.get_device_capability(device)[0] >= 8
 
 
 def _checked_name(device: object) -> str:

@@ -1,0 +1,176 @@
+"""What is particular to the PyTorch engine: its pool, its passes, and torch's global settings."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import oracle_logits
+
+from gpt2kit.engines.protocol import Run
+from gpt2kit.engines.pytorch import TorchEngine, batches, pages
+from gpt2kit.engines.pytorch import engine as engine_module
+from gpt2kit.errors import ArgumentError, CheckpointError
+
+TEXT = list(range(3, 73))
+
+
+@pytest.fixture
+def engine(small):
+    return TorchEngine(small.checkpoint)
+
+
+def all_logits(engine, tokens=TEXT):
+    return np.array([row.values for row in engine.logits([Run(None, tokens, len(tokens))])])
+
+
+def with_head(checkpoint, head, **tensors):
+    config = dataclasses.replace(checkpoint.config, tie_head=False)
+    tensors = {**checkpoint.tensors, "out_head.weight": head, **tensors}
+    return dataclasses.replace(checkpoint, config=config, tensors=tensors)
+
+
+@given(st.lists(st.tuples(st.integers(0, 500), st.integers(1, 524), st.integers(0, 9)), max_size=400))
+def test_passes_are_bounded_and_make_each_prediction_once(sizes):
+    runs = [
+        Run(pages.PagedCache(None, np.arange(1, 33), 1024, start), [7] * count, min(outputs, count))
+        for start, count, outputs in sizes * 10
+    ]
+    passes = list(batches.plan(runs))
+    places = sorted(place for batch in passes for place in batch.outputs)
+    assert places == list(range(sum(run.outputs for run in runs)))
+    assert sum((batch.tokens == 7).sum() for batch in passes) == sum(len(run.tokens) for run in runs)
+    for batch in passes:
+        rows, time, read = batch.shape
+        assert rows * time <= min(
+            batches.PASS_TOKENS, 1.25 * (batch.tokens == 7).sum() + batches.FREE_PADDING
+        )
+        assert rows * (read - 1) * pages.PAGE <= batches.PASS_CACHED
+        assert (batch.slots[batch.tokens != 7] // pages.PAGE == pages.SPARE_PAGE).all()
+
+
+def test_a_cache_takes_whole_pages_and_gives_them_back(engine, monkeypatch):
+    monkeypatch.setattr(engine_module, "free_memory", lambda device: 0)
+    assert engine.cache_bytes(33) == engine.cache_bytes(64) == 64 * 48 * 4 * 2 * 2
+    cache = engine.new_cache(33)
+    assert engine.available_bytes() == 0
+    del cache
+    assert engine.available_bytes() == engine.cache_bytes(33)
+    for _ in range(50):
+        engine.new_cache(33)
+    assert engine.network.pool.size == 3
+
+
+def test_a_large_pool_is_freed_with_its_last_cache(engine, small, monkeypatch):
+    monkeypatch.setattr(pages, "KEPT_BYTES", engine.cache_bytes(300))
+    caches = [engine.new_cache(300) for _ in range(6)]
+    del caches[1:]
+    assert len(engine.network.pool.layers[0].keys) > 6 * 300
+    caches.clear()
+    assert len(engine.network.pool.layers[0].keys) == pages.PAGE
+    cache = engine.new_cache(300)
+    _, last = engine.logits([Run(cache, TEXT[:-1])]) + engine.logits([Run(cache, TEXT[-1:])])
+    np.testing.assert_allclose(last.values, oracle_logits(small.oracle, TEXT)[-1], atol=1e-4)
+
+
+def test_running_out_of_memory_is_one_line_and_loses_nothing(engine, small, monkeypatch):
+    cache = engine.new_cache(300)
+    engine.logits([Run(cache, TEXT[:-1])])
+    new_zeros, calls = torch.Tensor.new_zeros, iter(range(2))
+
+    def fail_at_the_second_layer(*arguments):
+        if next(calls, None) is None:
+            raise torch.OutOfMemoryError("CUDA out of memory.\nTried to allocate")
+        return new_zeros(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(CheckpointError, match=r"^cpu ran out of memory"):
+        patch.setattr(torch.Tensor, "new_zeros", fail_at_the_second_layer)
+        _ = [engine.new_cache(300) for _ in range(3)]
+    others = [engine.new_cache(300) for _ in range(3)]
+    *_, last = engine.logits([*(Run(other, [1] * 300) for other in others), Run(cache, TEXT[-1:])])
+    np.testing.assert_allclose(last.values, oracle_logits(small.oracle, TEXT)[-1], atol=1e-4)
+
+
+def test_an_interrupted_call_leaves_caches_as_they_were(engine, small):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    cache = engine.new_cache(100)
+    hook = engine.network.model.out_head.register_forward_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        engine.logits([Run(cache, [9] * 20)])
+    hook.remove()
+    assert torch.is_grad_enabled()
+    (last,) = engine.logits([Run(cache, TEXT)])
+    np.testing.assert_allclose(last.values, oracle_logits(small.oracle, TEXT)[-1], atol=1e-4)
+
+
+def test_a_model_too_big_for_the_device_is_refused_before_it_is_read(small, monkeypatch):
+    monkeypatch.setattr(engine_module, "free_memory", lambda device: 1000)
+    with pytest.raises(CheckpointError, match="choose a smaller model"):
+        TorchEngine(dataclasses.replace(small.checkpoint, tensors={}))
+
+
+def test_of_equal_logits_the_lowest_ids_come_first(small):
+    engine = TorchEngine(with_head(small.checkpoint, np.zeros((211, 48), np.float32)))
+    assert engine.score([Run(None, TEXT, 2)], [0, 1], top=3).top_ids.tolist() == [[0, 1, 2]] * 2
+    assert engine.logits([Run(None, TEXT, best=1)])[0].ids.tolist() == [0]
+
+
+def test_bfloat16_keeps_small_differences_between_logits_near_minus_100(small):
+    tensors = {name: small.checkpoint.tensors[f"final_norm.{name}"].copy() for name in ("scale", "shift")}
+    head = small.checkpoint.tensors["tok_emb.weight"].copy()
+    tensors["scale"][0], tensors["shift"][0], head[:, 0] = 0, 100, head[:, 0] / 20 - 1
+    checkpoint = with_head(small.checkpoint, head, **{f"final_norm.{k}": v for k, v in tensors.items()})
+    exact, close = (all_logits(TorchEngine(checkpoint, precision)) for precision in ("float32", "bfloat16"))
+    assert -102 < exact.mean() < -98
+    assert 0 < np.abs(close - exact).mean() < 0.02  # rounding the logits alone would give 0.125
+
+
+@pytest.mark.parametrize("interface", ["precision name", "fp32_precision"])
+def test_the_callers_settings_neither_reach_the_engine_nor_change(small, interface):
+    if interface == "fp32_precision" and not hasattr(torch.backends.cuda.matmul, "fp32_precision"):
+        pytest.skip("needs torch 2.9")
+    threads = torch.get_num_threads()
+    engine = TorchEngine(small.checkpoint, threads=threads + 1)
+    expected, seen = all_logits(engine), []
+    engine.network.model.out_head.register_forward_hook(
+        lambda *_: seen.append((torch.backends.cuda.matmul.allow_tf32, torch.get_num_threads()))
+    )
+    try:
+        if interface == "fp32_precision":
+            torch.backends.cuda.matmul.fp32_precision = "tf32"
+        else:
+            torch.set_float32_matmul_precision("medium")
+        with torch.autocast("cpu"):
+            np.testing.assert_array_equal(all_logits(engine), expected)
+        if interface == "fp32_precision":
+            assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+        else:
+            assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert seen == [(False, threads + 1)]
+    assert torch.get_num_threads() == threads
+
+
+def test_bad_arguments_never_reach_the_device(engine, small):
+    runs = [Run(None, TEXT)]
+    for message, call in {
+        "outside the model's vocabulary": lambda: engine.score(runs, [211]),
+        "as many targets": lambda: engine.score(runs, [1, 2]),
+        "groups must have": lambda: engine.score(runs, [1], groups=np.ones((1, 5), np.float32)),
+        "another engine": lambda: engine.logits([Run(TorchEngine(small.checkpoint).new_cache(9), [1])]),
+        "float32 or bfloat16": lambda: TorchEngine(small.checkpoint, "int8"),
+        "threads": lambda: TorchEngine(small.checkpoint, threads=0),
+    }.items():
+        with pytest.raises(ArgumentError, match=message):
+            call()
+
+
+def test_a_card_without_bfloat16_is_refused(small, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))  # a T4
+    with pytest.raises(ArgumentError, match="no bfloat16"):
+        TorchEngine(small.checkpoint, "bfloat16", "cuda:0", step="plain")

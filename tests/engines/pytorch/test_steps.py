@@ -1,0 +1,173 @@
+"""Every way to run a step, on every device at hand, against transformers."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import oracle_logits
+
+from gpt2kit.engines.protocol import Run
+from gpt2kit.engines.pytorch import TorchEngine, batches, graphs
+from gpt2kit.errors import ArgumentError
+
+CUDA = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+MPS = [pytest.mark.gpu, pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs Apple's GPU")]
+GPU_STEPS = [
+    *(pytest.param("cuda", step, marks=CUDA) for step in graphs.STEPS),
+    pytest.param("mps", "plain", marks=MPS),
+]
+
+# A call is a list of turns: which sequence, how many tokens to take back, add and predict, and `best`.
+TURNS = st.tuples(
+    st.integers(0, 5),
+    st.sampled_from([0, 0, 1, 3, 40]),
+    st.sampled_from([1, 1, 1, 2, 8, 9, 31, 32, 33, 130]),
+    st.sampled_from([0, 1, 1, 2, 300]),
+    st.sampled_from([0, 1, 5]),
+)
+CALLS = st.lists(st.lists(TURNS, min_size=1, max_size=6, unique_by=lambda turn: turn[0]), max_size=6)
+PROMPTS = [(0, 0, 130, 1, 0), (1, 0, 1, 1, 0), (2, 0, 31, 0, 0), (5, 0, 9, 2, 1)]
+ALONE = [(2, 0, 1, 1, 0)]
+TOGETHER = [(0, 0, 1, 1, 5), (1, 0, 3, 3, 0), (2, 1, 2, 1, 0)]
+CONVERSATION = [
+    PROMPTS,
+    ALONE,
+    ALONE,
+    TOGETHER,
+    [(3, 0, 33, 1, 0), *TOGETHER],
+    [(0, 40, 130, 2, 0)],
+    TOGETHER,
+]
+
+
+def play(engine, oracle, calls, tolerance=1e-4):
+    """Sequence 5 has no cache. The others get theirs on first use, so the pool grows under them."""
+    random = np.random.default_rng(0)
+    caches, texts = {}, {}
+    for call in calls:
+        runs, expected = [], []
+        for sequence, back, count, outputs, best in call:
+            if sequence not in caches:
+                caches[sequence] = None if sequence == 5 else engine.new_cache(300)
+            cache, tokens = caches[sequence], random.integers(0, 211, count).tolist()
+            if cache:
+                cache.length = min(max(0, cache.length - back), 300 - count)
+            texts[sequence] = texts.get(sequence, [])[: cache.length if cache else 0] + tokens
+            runs.append(Run(cache, tokens, min(outputs, count), best))
+            rows = oracle_logits(oracle, texts[sequence])
+            expected += [(row, best) for row in rows[len(rows) - runs[-1].outputs :]]
+        for (values, ids), (row, best) in zip(engine.logits(runs), expected, strict=True):
+            assert values.dtype == np.float32
+            np.testing.assert_allclose(values, row if ids is None else row[ids], atol=tolerance)
+            if best:
+                assert best <= len(ids) <= 5
+                np.testing.assert_allclose(np.sort(values)[-best:], np.sort(row)[-best:], atol=tolerance)
+        assert all(cache.length == len(texts[sequence]) for sequence, cache in caches.items() if cache)
+
+
+@pytest.mark.parametrize("step", ["plain", "graphs"])
+@settings(max_examples=25)
+@given(calls=CALLS)
+def test_any_calls_give_each_sequence_its_own_logits(small, tapes, step, calls):
+    play(TorchEngine(small.checkpoint, step=step), small.oracle, [PROMPTS, *calls])
+
+
+def test_calls_too_large_for_one_pass_are_split(small, monkeypatch):
+    monkeypatch.setattr(batches, "STEP_ROWS", 2)
+    monkeypatch.setattr(batches, "PASS_TOKENS", 16)
+    monkeypatch.setattr("gpt2kit.engines.pytorch.engine.HEAD_ROWS", 1)
+    play(TorchEngine(small.checkpoint), small.oracle, CONVERSATION)
+
+
+@pytest.mark.parametrize("step", ["plain", "graphs"])
+def test_bfloat16_stays_close(small, tapes, step):
+    play(TorchEngine(small.checkpoint, "bfloat16", step=step), small.oracle, CONVERSATION, tolerance=0.15)
+
+
+def test_graphs_are_reused_until_the_pool_moves(small, tapes):
+    engine = TorchEngine(small.checkpoint, step="graphs")
+    cache, text = engine.new_cache(300), list(range(200))
+    expected = oracle_logits(small.oracle, text)
+    engine.logits([Run(cache, text[:100])])
+
+    def go_on(until):
+        for place in range(cache.length, until):
+            (prediction,) = engine.logits([Run(cache, [text[place]])])
+            np.testing.assert_allclose(prediction.values, expected[place], atol=1e-4)
+
+    go_on(128)
+    assert len(tapes) == 1
+    go_on(140)
+    assert len(tapes) == 2
+    others = [engine.new_cache(300) for _ in range(4)]
+    go_on(150)
+    assert len(tapes) == 3
+    assert not any(other.length for other in others)
+
+
+def test_a_full_window_of_every_batch_needs_few_graphs():
+    shapes = (batches.Shape(rows, 1, pages) for rows in range(1, 257) for pages in range(1, 33))
+    assert len(set(map(graphs.padded_shape, shapes))) == 7 * 4
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.15)])
+def test_the_fused_step_compiles_late_whole_and_twice_in_all(small, monkeypatch, precision, tolerance):
+    compiled = []
+
+    def backend(graph, inputs):
+        compiled.append(graph)
+        return graph.forward
+
+    torch.compiler.reset()
+    monkeypatch.setattr(graphs, "fused_blocks", partial(graphs.fused_blocks, backend))
+    monkeypatch.setattr(graphs, "FUSE_AFTER", 2)
+    engine = TorchEngine(small.checkpoint, precision, step="fused")
+    play(engine, small.oracle, [PROMPTS, ALONE, ALONE], tolerance)
+    assert not compiled
+    play(
+        engine,
+        small.oracle,
+        [*CONVERSATION, [(4, 0, 9, 1, 0)], [(0, 0, 8, 8, 0), (1, 0, 8, 1, 0)]],
+        tolerance,
+    )
+    assert len(compiled) == 2  # for one row and for several, whatever the layer, span or pool
+
+
+def test_only_cuda_reads_the_setting_and_its_default_is_plain(monkeypatch):
+    cuda, cpu = torch.device("cuda"), torch.device("cpu")
+    monkeypatch.delenv(graphs.SETTING, raising=False)
+    assert graphs.chosen_step(cuda, None) == "plain"
+    monkeypatch.setenv(graphs.SETTING, "Graphs")
+    assert (graphs.chosen_step(cuda, None), graphs.chosen_step(cpu, None)) == ("graphs", "plain")
+    monkeypatch.setenv(graphs.SETTING, "1")
+    with pytest.raises(ArgumentError, match="GPT2KIT_CUDA_STEP must be one of plain, graphs, fused"):
+        graphs.chosen_step(cuda, None)
+    monkeypatch.setattr(graphs, "find_spec", lambda name: None)
+    with pytest.raises(ArgumentError, match="needs Triton"):
+        graphs.chosen_step(cuda, "fused")
+
+
+@pytest.mark.parametrize(("device", "step"), GPU_STEPS)
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.15)])
+def test_a_gpu_gives_the_same_logits(small, monkeypatch, device, step, precision, tolerance):
+    if (device, precision) == ("cuda", "bfloat16") and torch.cuda.get_device_capability()[0] < 8:
+        pytest.skip("this card has no bfloat16")
+    monkeypatch.setattr(graphs, "FUSE_AFTER", 2)
+    engine = TorchEngine(small.checkpoint, precision, device, step=step)
+    play(engine, small.oracle, CONVERSATION * 2, tolerance)
+
+
+@pytest.mark.parametrize(("device", "step"), GPU_STEPS)
+def test_a_gpu_gives_the_same_scores_though_the_caller_allows_tf32(small, device, step):
+    runs, groups = [Run(None, list(range(100)), 100)], np.eye(2, 211, dtype=np.float32)
+    expected = TorchEngine(small.checkpoint).score(runs, range(100), 1, groups)
+    torch.set_float32_matmul_precision("high")
+    try:
+        found = TorchEngine(small.checkpoint, device=device, step=step).score(runs, range(100), 1, groups)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)
