@@ -3,6 +3,7 @@
 import re
 import threading
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import chain, islice
 from typing import Any
@@ -18,7 +19,7 @@ NO_TOKEN = -1  # the `eos_id` of a vocabulary that has no end-of-text token
 _PRINTABLE = {*range(33, 127), *range(161, 173), *range(174, 256)}
 _BYTE_OF = {256 + i: byte for i, byte in enumerate(sorted(set(range(256)) - _PRINTABLE))}
 
-# The library's time and memory per character grow with the text, so a long one is cut where no token can span.
+# The library holds a hundred bytes a character, so a long text is cut at places that no token can span.
 _PIECE_LENGTH = 4096
 _PIECES_AT_ONCE = 256
 _END_OF_WORD = re.compile(r"(?<=[!-~\u00c0-\u167f\u3001-\ud7a3])[ \n]")
@@ -47,8 +48,7 @@ class Tokenizer:
         text = _well_formed(text)
         if len(text) > 4 * _PIECE_LENGTH and self.splits_like_gpt2:
             return list(chain.from_iterable(self._encode_many(_pieces(text), special)))
-        with self._lock:
-            self.backend.encode_special_tokens = not special
+        with self._reading(special):
             return self.backend.encode(text, add_special_tokens=False).ids
 
     def encode_batch(self, texts: Sequence[str], special: bool = True) -> list[list[int]]:
@@ -60,10 +60,20 @@ class Tokenizer:
 
     def _encode_many(self, texts: Iterator[str], special: bool) -> Iterator[list[int]]:
         while batch := list(islice(texts, _PIECES_AT_ONCE)):
-            with self._lock:
-                self.backend.encode_special_tokens = not special
+            with self._reading(special):
                 encodings = self.backend.encode_batch_fast(batch, add_special_tokens=False)
             yield from (encoding.ids for encoding in encodings)
+
+    @contextmanager
+    def _reading(self, special: bool) -> Iterator[None]:
+        with self._lock:
+            self.backend.encode_special_tokens = not special
+            try:
+                yield
+            except Exception as error:  # the library raises no narrower type
+                raise ArgumentError(
+                    f"the text has a character that the model's tokenizer lacks ({error}): remove it"
+                ) from None
 
     def decode(self, token_ids: Iterable[int]) -> str:
         """Bytes that do not make a whole character come out as U+FFFD."""

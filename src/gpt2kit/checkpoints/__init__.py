@@ -6,31 +6,45 @@ from pathlib import Path
 
 from gpt2kit.checkpoints import huggingface, state_dicts
 from gpt2kit.checkpoints.checkpoint import Checkpoint
-from gpt2kit.checkpoints.hub import HubRepository
+from gpt2kit.checkpoints.conversion import save_checkpoint
 from gpt2kit.checkpoints.reading import read_json
-from gpt2kit.checkpoints.sources import LocalFolder, Source, resolve, weights_files
+from gpt2kit.checkpoints.sources import REPOSITORIES, LocalFolder, Source, resolve, weights_files
 from gpt2kit.checkpoints.vocabulary import open_tokenizer
+from gpt2kit.config import SIZES, GPTConfig
 from gpt2kit.errors import ArgumentError, CheckpointError, check_integer
 from gpt2kit.tokenizer import Tokenizer
 
-__all__ = ["Checkpoint", "Source", "open_checkpoint", "use_tokenizer"]
+__all__ = ["Checkpoint", "Source", "describe", "open_checkpoint", "save_checkpoint", "use_tokenizer"]
 
 
 def open_checkpoint(
     source: Source, *, n_heads: int | None = None, tokenizer: Source | Tokenizer | None = None
 ) -> Checkpoint:
     """A size, Hub id, folder or file. `n_heads` and `tokenizer` supply what some files do not hold."""
+    return use_tokenizer(_open(source, n_heads, need_weights=True), tokenizer)
+
+
+def describe(source: Source, *, n_heads: int | None = None) -> Checkpoint:
+    """As `open_checkpoint`, but no weights are downloaded. Where they are not at hand, `tensors` is empty."""
+    return _open(source, n_heads, need_weights=False)
+
+
+def _open(source: Source, n_heads: int | None, need_weights: bool) -> Checkpoint:
     if n_heads is not None:
         check_integer("n_heads", n_heads, 1)
     place = resolve(source)
     name = os.fspath(source)
-    if isinstance(place, HubRepository):
+    if isinstance(place, Path):
+        checkpoint = _open_path(name, place, n_heads, need_weights)
+    elif need_weights or huggingface.has_weights(place):
         checkpoint = huggingface.read(name, place)
     else:
-        checkpoint = _open_path(name, place, n_heads)
+        size = next((size for size in SIZES if REPOSITORIES[size.lower()] == place.name), None)
+        config = GPTConfig.from_size(size) if size else huggingface.read_config(name, place)[0]
+        checkpoint = Checkpoint(name, huggingface.FORMAT, config, {}, partial(open_tokenizer, place))
     if n_heads not in (None, checkpoint.config.n_heads):
         raise ArgumentError(f"{name} has {checkpoint.config.n_heads} heads, not {n_heads}: leave n_heads out")
-    return use_tokenizer(checkpoint, tokenizer)
+    return checkpoint
 
 
 def use_tokenizer(checkpoint: Checkpoint, tokenizer: Source | Tokenizer | None) -> Checkpoint:
@@ -45,7 +59,7 @@ def _itself(tokenizer: Tokenizer) -> Tokenizer:  # a lambda would keep a model f
     return tokenizer
 
 
-def _open_path(name: str, path: Path, n_heads: int | None) -> Checkpoint:
+def _open_path(name: str, path: Path, n_heads: int | None, need_weights: bool) -> Checkpoint:
     folder = LocalFolder(path if path.is_dir() else path.parent)
     has_config = folder.find("config.json") is not None
     names_folder = path.is_dir() or path.suffix in (".json", ".txt", ".bpe") or path.name == "checkpoint"
@@ -54,7 +68,7 @@ def _open_path(name: str, path: Path, n_heads: int | None) -> Checkpoint:
     if (names_folder and any(folder.path.glob("*.index"))) or _is_tensorflow_file(path):
         from gpt2kit.checkpoints import tensorflow
 
-        return tensorflow.read(name, folder.path if names_folder else path, n_heads)
+        return tensorflow.read(name, folder.path if names_folder else path, n_heads, need_weights)
     if names_folder:
         path = _only_weights_file(name, folder.path)
     # A .pth or ckpt.pt may lie beside the config.json of some other model.

@@ -2,7 +2,7 @@
 
 import json
 import os
-import shutil
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -13,14 +13,13 @@ import numpy as np
 from gpt2kit.checkpoints.checkpoint import Checkpoint, default_labels
 from gpt2kit.checkpoints.layouts import OPENAI
 from gpt2kit.checkpoints.reading import damaged, fingerprint, read_json
-from gpt2kit.checkpoints.sources import Folder
+from gpt2kit.checkpoints.sources import Folder, LocalFolder
 from gpt2kit.checkpoints.state_dicts import read_tensors
-from gpt2kit.checkpoints.stored import Floats, Stored
+from gpt2kit.checkpoints.stored import Floats, Stored, write_safetensors
 from gpt2kit.checkpoints.vocabulary import NoTokenizerError, model_tokenizer, write_tokenizer
 from gpt2kit.checkpoints.weights import Weights, export
 from gpt2kit.config import GPTConfig
 from gpt2kit.errors import ArgumentError, CheckpointError
-from gpt2kit.memory import require_memory
 from gpt2kit.tokenizer import NO_TOKEN
 
 FORMAT = "Hugging Face"
@@ -48,6 +47,10 @@ _ACTIVATIONS = {
     "gelu": ("gelu", "gelu_python"),
     "relu": ("relu",),
 }
+_MODEL_FILE = re.compile(
+    r"(generation_|tokenizer_)?config\.json|(tokenizer|vocab|added_tokens|special_tokens_map)\.json"
+    r"|merges\.txt|(pytorch_)?model.*\.(safetensors|bin)(\.index\.json)?"
+)
 _REFUSED_SWITCHES = ("add_cross_attention", "pruned_heads", "quantization_config")
 
 
@@ -76,10 +79,16 @@ def read_config(name: str, folder: Folder) -> tuple[GPTConfig, dict[str, Any]]:
         raise CheckpointError(f"{path} does not describe a model: {error}") from None
 
 
-def find_weights(folder: Folder, fetch: bool = True) -> Path | None:
+def find_weights(folder: Folder) -> Path | None:
     """The weights file, or the index of its shards. One that is cached is preferred to any download."""
-    looks = (folder.at_hand, folder.find) if fetch else (folder.at_hand,)
+    looks = (folder.at_hand, folder.find)
     return next((path for look in looks for name in WEIGHTS_NAMES if (path := look(name))), None)
+
+
+def has_weights(folder: Folder) -> bool:
+    """Whether the weights can be read without a request."""
+    path = next(filter(None, map(folder.at_hand, WEIGHTS_NAMES)), None)
+    return path is not None and (path.suffix != ".json" or all(map(folder.at_hand, _shard_names(path))))
 
 
 def read(name: str, folder: Folder, weights_file: Path | None = None) -> Checkpoint:
@@ -110,12 +119,16 @@ def read(name: str, folder: Folder, weights_file: Path | None = None) -> Checkpo
     )
 
 
-def _shards(index: Path, folder: Folder) -> list[Path]:
+def _shard_names(index: Path) -> list[str]:
     names = read_json(index).get("weight_map")
     if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
         raise damaged(index, "it has no weight_map")
+    return sorted(set(names.values()))
+
+
+def _shards(index: Path, folder: Folder) -> list[Path]:
     shards = []
-    for name in sorted(set(names.values())):
+    for name in _shard_names(index):
         if Path(name).name != name or not (shard := folder.find(name)):
             raise CheckpointError(f"{index} lists {name}, which is not beside it: download the whole model")
         shards.append(shard)
@@ -152,12 +165,8 @@ def _read_template(name: str, settings: Mapping[str, Any]) -> dict[str, str] | N
 def write(
     checkpoint: Checkpoint, folder: str | os.PathLike[str], extra_config: Mapping[str, Any] | None = None
 ) -> None:
-    """Fill a folder that transformers opens. `extra_config` joins config.json, and its "gpt2kit" joins ours."""
-    from safetensors import SafetensorError
-    from safetensors.numpy import save_file
-
+    """Fill a folder that transformers opens. `extra_config` is merged into config.json."""
     config, folder = checkpoint.config, Path(folder)
-    require_memory(4 * config.n_parameters, checkpoint.name)
     folder.mkdir(parents=True, exist_ok=True)
     try:
         write_tokenizer(checkpoint.tokenizer, folder, config.context_length)
@@ -170,15 +179,18 @@ def write(
     (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
     head = "score.weight" if config.n_labels else "lm_head.weight"
-    tensors = {
-        head if name == "lm_head.weight" else f"transformer.{name}": tensor
-        for name, tensor in export(config, checkpoint.tensors, OPENAI, in_by_out=True).items()
-    }
-    try:
-        save_file(tensors, folder / WEIGHTS_NAMES[0], metadata={"format": "pt"})
-    except SafetensorError as error:
-        raise CheckpointError(f"cannot write the weights ({error}): check the space on the disk") from None
-    shutil.copymode(folder / "config.json", folder / WEIGHTS_NAMES[0])  # the library makes it private
+    tensors = export(config, checkpoint.tensors, OPENAI, in_by_out=True)
+    saved = {name: head if name == "lm_head.weight" else f"transformer.{name}" for name in tensors}
+    write_safetensors(
+        folder / WEIGHTS_NAMES[0],
+        {saved[name]: shape for name, shape in tensors.shapes.items()},
+        (tensors[name] for name in tensors.shapes),
+    )
+
+
+def holds_only_a_model(folder: LocalFolder) -> bool:
+    """Whether replacing the folder would lose nothing but the model in it."""
+    return all(path.is_file() and _MODEL_FILE.fullmatch(path.name) for path in folder.path.iterdir())
 
 
 def _settings(checkpoint: Checkpoint, eos_id: int | None) -> dict[str, Any]:

@@ -32,11 +32,11 @@ def damaged(path: Path, detail: object) -> CheckpointError:
     return CheckpointError(f"{path} is damaged or cut short ({summary}): download or copy it again")
 
 
-def read_side_file(path: Path) -> bytes:
+def read_side_file(path: Path, limit: int = _LARGEST_SIDE_FILE) -> bytes:
     """All of a file that is small beside the weights: settings, an index or a vocabulary."""
     first_bytes(path)
-    if path.stat().st_size > _LARGEST_SIDE_FILE:
-        raise damaged(path, f"it is over {_LARGEST_SIDE_FILE >> 20} MB")
+    if path.stat().st_size > limit:
+        raise damaged(path, f"it is over {limit >> 20} MB, far more than any GPT-2 needs")
     return path.read_bytes()
 
 
@@ -54,8 +54,10 @@ def read_json(path: Path | None) -> dict[str, Any]:
 
 
 def file_version(path: Path) -> tuple[object, ...]:
-    """Changes when the file does. The Hub's cache names files by content, which holds wherever it is copied."""
+    """Changes when the file does. The Hub's cache names files by content, which survives copying."""
     real = path.resolve()
+    if not real.exists():
+        return ()
     status = real.stat()
     if "blobs" in real.parts and re.fullmatch(r"[0-9a-f]{64}", real.name):
         return real.name, status.st_size

@@ -12,7 +12,7 @@ from gpt2kit.checkpoints.reading import fingerprint, first_bytes
 from gpt2kit.checkpoints.sources import LocalFolder
 from gpt2kit.checkpoints.stored import Stored, is_safetensors, read_safetensors
 from gpt2kit.checkpoints.vocabulary import model_tokenizer
-from gpt2kit.checkpoints.weights import Weights, export
+from gpt2kit.checkpoints.weights import Weights
 from gpt2kit.config import GPTConfig
 from gpt2kit.errors import CheckpointError, require_extra
 from gpt2kit.memory import require_memory
@@ -84,8 +84,7 @@ def write(checkpoint: Checkpoint, path: Path) -> None:
     require_memory(4 * config.n_parameters, checkpoint.name)
     import torch
 
-    tensors = export(config, checkpoint.tensors, BOOK, in_by_out=False)
-    state = {name: torch.from_numpy(tensors[name].copy()) for name in checkpoint.tensors}
+    state = {name: torch.from_numpy(tensor.copy(order="C")) for name, tensor in checkpoint.tensors.items()}
     state.setdefault("out_head.weight", state["tok_emb.weight"])
     if config.n_labels:  # the book gives a classifier's head a bias
         state["out_head.bias"] = torch.zeros(config.n_labels)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -46,7 +46,7 @@ class WeightsFile:
         self.version = file_version(path)
 
     def check_unchanged(self) -> None:
-        if not self.path.exists() or file_version(self.path) != self.version:
+        if file_version(self.path) != self.version:
             raise CheckpointError(f"{self.path} has changed since the model was opened: load it again")
 
 
@@ -102,6 +102,21 @@ def read_safetensors(path: Path) -> dict[str, Stored]:
         for name, entry in header.items()
         if name != "__metadata__"
     }
+
+
+def write_safetensors(path: Path, shapes: Mapping[str, tuple[int, ...]], tensors: Iterable[Floats]) -> None:
+    """One tensor in memory at a time, where the library's writer wants them all at once."""
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, shape in shapes.items():
+        start, end = end, end + 4 * math.prod(shape)
+        header[name] = {"dtype": "F32", "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)  # aligns the tensors
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for tensor in tensors:
+            file.write(np.ascontiguousarray(tensor, "<f4").data)
 
 
 def are_equal(first: Stored, second: Stored) -> bool:

@@ -140,7 +140,7 @@ def _apply_settings(backend: tokenizers.Tokenizer, settings: dict[str, Any], add
 
 
 def _end_of_text(backend: tokenizers.Tokenizer, settings: dict[str, Any], configured: object) -> int | None:
-    """A model's config says 50256 unless someone changed it, whatever its vocabulary; the tokenizer knows better."""
+    """config.json says 50256 for any vocabulary unless it was changed, so only another id there counts."""
     configured = configured[0] if isinstance(configured, list) and configured else configured
     if isinstance(configured, int) and configured != 50256 and 0 <= configured < backend.get_vocab_size():
         return configured
@@ -158,7 +158,7 @@ def _read_characters(path: Path) -> tokenizers.Tokenizer:
     content = read_side_file(path)
     try:
         characters = _DataOnly(io.BytesIO(content)).load()["stoi"]
-        # With an unknown-token name that is not in the vocabulary, a strange character is an error, not a gap.
+        # Naming an unknown-token that does not exist makes a strange character an error, not a gap.
         backend = tokenizers.Tokenizer(tokenizers.models.BPE(characters, [], unk_token="<unknown>"))
     except Exception as error:  # damage surfaces as nearly any type
         raise CheckpointError(f"{path} is not nanoGPT's meta.pkl ({error}): name another tokenizer") from None
@@ -168,7 +168,7 @@ def _read_characters(path: Path) -> tokenizers.Tokenizer:
 
 def write_tokenizer(tokenizer: Tokenizer, folder: Path, context_length: int) -> None:
     tokenizer.backend.save(str(folder / "tokenizer.json"), pretty=False)
-    # transformers rebuilds a GPT2Tokenizer from the vocabulary alone, and takes the generic class as it is saved.
+    # transformers rebuilds a GPT2Tokenizer from the vocabulary alone, but takes the generic class as saved.
     is_gpt2 = tokenizer.splits_like_gpt2 and tokenizer.backend.token_to_id(END_OF_TEXT) is not None
     settings = {
         "tokenizer_class": "GPT2Tokenizer" if is_gpt2 else "PreTrainedTokenizerFast",

@@ -18,8 +18,8 @@ _HEADS_BY_WIDTH = {width: heads for width, _, heads in SIZES.values()}
 class LazyTensors(Mapping[str, Floats]):
     """Reads a tensor each time it is asked for, and keeps none."""
 
-    def __init__(self, readers: Mapping[str, Callable[[], Floats]]) -> None:
-        self.readers = dict(readers)
+    def __init__(self, readers: dict[str, Callable[[], Floats]], shapes: dict[str, tuple[int, ...]]) -> None:
+        self.readers, self.shapes = readers, shapes
 
     def __getitem__(self, name: str) -> Floats:
         return self.readers[name]()
@@ -87,17 +87,23 @@ class Weights:
         )
 
     def assemble(self, config: GPTConfig, optional_biases: bool = False) -> tuple[GPTConfig, LazyTensors]:
-        """Check every name and shape against `config`, which comes back describing the head that is stored."""
+        """Check every name and shape against `config`, which comes back describing the stored head."""
         if config.n_layers > len(self.stored):
             raise CheckpointError(f"{self.origin} holds too few tensors for {config.n_layers} layers")
         stored = dict(self.stored)
         config = self._settle_head(config, stored)
         readers: dict[str, Callable[[], Floats]] = {}
         unused = set(stored)
+        fused = {name: _Fused(tensor) for name, tensor in stored.items()}
         for name, shape in config.tensor_shapes().items():
             place = self.layout.place(name)
             if place.name in stored:
-                readers[name] = self._reader(stored[place.name], place, shape)
+                tensor, transposed = stored[place.name], place.is_block_matrix and self.is_in_by_out
+                self._check_shape(tensor, place, shape, transposed)
+                if place.third is None:
+                    readers[name] = partial(_read, tensor, transposed)
+                else:
+                    readers[name] = partial(fused[place.name].read_third, place.third, transposed)
                 unused.discard(place.name)
             elif optional_biases and name.endswith((".bias", ".shift")):
                 readers[name] = partial(np.zeros, shape, np.float32)
@@ -108,7 +114,7 @@ class Weights:
                 f"{self.origin} holds {min(unused)}, which is not a weight of this GPT-2: "
                 "check that the settings are this model's, and merge any adapters into its weights"
             )
-        return config, LazyTensors(readers)
+        return config, LazyTensors(readers, config.tensor_shapes())
 
     def _settle_head(self, config: GPTConfig, stored: dict[str, Stored]) -> GPTConfig:
         if self._head not in stored:
@@ -136,8 +142,7 @@ class Weights:
                     return
         raise CheckpointError(f"{self.origin} has a bias on its output head, which GPT-2 lacks: remove it")
 
-    def _reader(self, tensor: Stored, place: Place, shape: tuple[int, ...]) -> Callable[[], Floats]:
-        transposed = place.is_block_matrix and self.is_in_by_out
+    def _check_shape(self, tensor: Stored, place: Place, shape: tuple[int, ...], transposed: bool) -> None:
         whole = shape if place.third is None else (3 * shape[0], *shape[1:])
         expected = whole[::-1] if transposed else whole
         if tensor.shape != expected:
@@ -145,8 +150,6 @@ class Weights:
                 f"{self.origin}: {place.name} has shape {list(tensor.shape)} where the model needs "
                 f"{list(expected)}: check that the settings and the weights are of the same model"
             )
-        start = (place.third or 0) * shape[0]
-        return partial(_read, tensor, transposed, slice(start, start + shape[0]))
 
     def _matrix_shape(self, name: str) -> tuple[int, ...]:
         if name not in self.stored:
@@ -159,21 +162,44 @@ class Weights:
         return CheckpointError(f"{self.origin} lacks the weight {name}: save or download the whole model")
 
 
-def _read(tensor: Stored, transposed: bool, rows: slice) -> Floats:
-    return (tensor.read().T if transposed else tensor.read())[rows]
+def _read(tensor: Stored, transposed: bool) -> Floats:
+    return tensor.read().T if transposed else tensor.read()
+
+
+class _Fused:
+    """Query, key and value in one tensor, which is read once for the three of them."""
+
+    def __init__(self, tensor: Stored) -> None:
+        self.tensor = tensor
+        self.waiting: dict[int, Floats] = {}
+
+    def read_third(self, third: int, transposed: bool) -> Floats:
+        if (part := self.waiting.pop(third, None)) is None:
+            thirds = np.split(_read(self.tensor, transposed), 3)
+            part, self.waiting = thirds[third], {i: thirds[i] for i in range(third + 1, 3)}
+        return part
 
 
 def export(config: GPTConfig, tensors: Mapping[str, Floats], layout: Layout, in_by_out: bool) -> LazyTensors:
-    """Contiguous tensors under a layout's names. Query, key and value always have biases, zero if need be."""
+    """Tensors under a layout's names. Query, key and value always have biases, zero if need be."""
     shapes = replace(config, qkv_bias=True).tensor_shapes()
     parts: dict[str, list[str]] = {}
     for name in shapes:
         parts.setdefault(layout.name(name), []).append(name)
 
+    def is_transposed(names: list[str]) -> bool:
+        return in_by_out and layout.place(names[0]).is_block_matrix
+
+    def joined_shape(names: list[str]) -> tuple[int, ...]:
+        rows, *columns = shapes[names[0]]
+        return (len(names) * rows, *columns)[:: -1 if is_transposed(names) else 1]
+
     def join(names: list[str]) -> Floats:
         arrays = [tensors[name] if name in tensors else np.zeros(shapes[name], np.float32) for name in names]
         whole = np.concatenate(arrays) if len(arrays) > 1 else arrays[0]
-        transposed = in_by_out and layout.place(names[0]).is_block_matrix
-        return np.ascontiguousarray(whole.T if transposed else whole)
+        return np.ascontiguousarray(whole.T if is_transposed(names) else whole)
 
-    return LazyTensors({name: partial(join, names) for name, names in parts.items()})
+    return LazyTensors(
+        {name: partial(join, names) for name, names in parts.items()},
+        {name: joined_shape(names) for name, names in parts.items()},
+    )

@@ -1,0 +1,51 @@
+"""gpt2kit convert"""
+
+import sys
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from gpt2kit.cli import options
+
+
+def convert(
+    source: Annotated[str, Argument(help="A size (124M, 355M, ...), Hub id, folder or file.")],
+    destination: Annotated[str, Argument(help="The folder (hf) or file (textbook, gguf) to write.")],
+    to: Annotated[
+        str | None, Option(help="hf, textbook or gguf. Default: gguf for .gguf, textbook for .pth, else hf.")
+    ] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a model that is already there.")] = False,
+    n_heads: options.NHeads = None,
+    tokenizer: options.TokenizerSource = None,
+    json: options.Json = False,
+) -> None:
+    """Write a model for transformers (hf), the book's GPTModel (textbook) or llama.cpp (gguf).
+
+    \b
+    Examples:
+      gpt2kit convert models/124M gpt2-hf --to hf
+      gpt2kit convert 124M gpt2.pth --to textbook
+      gpt2kit convert out/ckpt.pt mine.gguf --to gguf
+    """
+    from gpt2kit.checkpoints import open_checkpoint, save_checkpoint
+    from gpt2kit.checkpoints.conversion import choose_format
+    from gpt2kit.checkpoints.state_dicts import textbook_config
+
+    to = choose_format(destination, to, overwrite)
+    checkpoint = open_checkpoint(source, n_heads=n_heads, tokenizer=tokenizer)
+    config = checkpoint.config
+    save_checkpoint(checkpoint, destination, to, overwrite)
+
+    record: dict[str, Any] = {"destination": destination, "to": to, "n_parameters": config.n_parameters}
+    if to == "textbook":
+        record["config"] = textbook_config(config)
+    if to == "gguf" and config.activation == "gelu":
+        print(
+            "llama.cpp has only the tanh form of GELU, so its logits will differ slightly.", file=sys.stderr
+        )
+    if json:
+        options.print_json(record)
+        return
+    print(f"Wrote {destination} ({to}, {config.n_parameters:,} parameters)")
+    if "config" in record:
+        print(f"Load it into GPTModel({record['config']})")
