@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import sys
 from typing import Annotated, Any
 
 from typer import Option
@@ -35,3 +36,11 @@ Truncate = Annotated[bool, Option("--truncate", help="Keep the end of a prompt t
 def print_json(record: Any) -> None:
     """A dict or dataclass, on one line."""
     print(json.dumps(record, default=dataclasses.asdict), flush=True)
+
+
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
+
+
+def printable(text: str) -> str:
+    """At a terminal, control characters in a model's text are shown, not obeyed."""
+    return text.translate(_CONTROLS) if sys.stdout.isatty() else text

@@ -1,0 +1,40 @@
+"""Engines run a checkpoint's network. `protocol.py` is all that the rest of gpt2kit knows of them."""
+
+from gpt2kit.checkpoints import Checkpoint
+from gpt2kit.devices import inference_device
+from gpt2kit.engines.protocol import Engine
+from gpt2kit.errors import ArgumentError, check_integer, require_extra
+
+PRECISIONS = {"numba": ("float32", "int8"), "torch": ("float32", "bfloat16")}
+
+
+def create_engine(
+    checkpoint: Checkpoint,
+    precision: str = "float32",
+    device: str = "auto",
+    engine: str = "auto",
+    threads: int | None = None,
+) -> Engine:
+    if precision not in ("float32", "int8", "bfloat16"):
+        raise ArgumentError(f"precision must be float32, int8 or bfloat16, not {precision!r}")
+    if engine not in ("auto", *PRECISIONS):
+        raise ArgumentError(f"engine must be auto, numba or torch, not {engine!r}")
+    if threads is not None:
+        check_integer("threads", threads, 1)
+    if (precision, engine) == ("int8", "auto"):
+        engine = "numba"
+    device = inference_device(device, engine)
+    if engine == "auto":
+        engine = "numba" if device == "cpu" else "torch"
+    if precision not in PRECISIONS[engine]:
+        choices = " or ".join(PRECISIONS[engine])
+        raise ArgumentError(f"the {engine} engine on {device} has no {precision}: use precision {choices}")
+
+    if engine == "numba":
+        from gpt2kit.engines.cpu.engine import CpuEngine
+
+        return CpuEngine(checkpoint, precision, threads)
+    require_extra("torch", "the torch engine")
+    from gpt2kit.engines.pytorch import TorchEngine
+
+    return TorchEngine(checkpoint, precision, device, threads)

@@ -1,0 +1,105 @@
+"""Causal attention over a cache. A task is one head of one sequence.
+
+Each head has two planes in the cache, both made of panels, so that `multiply` serves for both
+products: keys as [positions / 64][head_dim][64], then values as [head_dim / 64][positions][64].
+"""
+
+from typing import Any
+
+import numpy as np
+
+from gpt2kit.engines.cpu import vectors as v
+from gpt2kit.engines.cpu.compiler import kernel
+from gpt2kit.engines.cpu.maths import exponentiate, largest
+from gpt2kit.engines.cpu.records import RUN_BYTES, run_at
+from gpt2kit.engines.cpu.target import LANES, PANEL
+from gpt2kit.engines.cpu.tiles import FLOAT16, LINE_BYTES, multiply
+
+QUERY_ROWS = 12  # attended together
+_LARGEST_HALF = 65504.0
+_NEAR_BYTES = 4096
+
+
+def scratch_bytes(positions: int, head_columns: int) -> int:
+    """Scores, sums and totals for QUERY_ROWS, and one head's planes for a run that has no cache."""
+    return 4 * (QUERY_ROWS * (positions + LANES + PANEL + LANES) + 2 * positions * head_columns)
+
+
+@kernel
+def _store(kind: int, address: int, stride: int, x: Any) -> None:
+    """Puts 16 values in the cache, `stride` bytes apart."""
+    if kind == FLOAT16:
+        for_half = v.minimum(_LARGEST_HALF, v.maximum(-_LARGEST_HALF, v.load(x)))
+        v.store_halves(address, stride, for_half)
+    elif stride == 4:
+        v.store(v.floats(address), v.load(x))
+    else:
+        for lane in range(LANES):
+            v.floats(address + lane * stride)[0] = x[lane]
+
+
+@kernel
+def attend(job: Any, step: Any, task: int, scratch: int) -> None:
+    run, head = run_at(job.runs + task // step.heads * RUN_BYTES), task % step.heads
+    kind, stride, head_dim = step.kind, step.source_stride, step.width // step.heads
+    head_columns = (head_dim + PANEL - 1) // PANEL * PANEL
+    line = LINE_BYTES[kind]
+    item, plane = line // PANEL, run.capacity * head_columns * line // PANEL
+
+    scores_stride = 4 * (run.capacity + LANES)
+    scores, sums = scratch, scratch + QUERY_ROWS * scores_stride
+    totals = v.floats(sums) + QUERY_ROWS * PANEL
+    keys = sums + 4 * QUERY_ROWS * (PANEL + LANES)
+    if run.cache:
+        keys = run.cache + (step.layer * step.heads + head) * 2 * plane
+    values = keys + plane
+
+    queries = step.source + run.first_row * stride + 4 * head * head_dim
+    for i in range(run.rows):
+        position, key = run.start + i, v.floats(queries + i * stride) + step.width
+        key_at = keys + position // PANEL * head_columns * line + position % PANEL * item
+        for j in range(0, head_dim, LANES):
+            _store(kind, key_at + j * line, line, key + j)
+            value_at = values + (j // PANEL * run.capacity + position) * line + j % PANEL * item
+            _store(kind, value_at, item, key + step.width + j)
+
+    # In the last block, only the rows that need a prediction go on.
+    skipped = run.rows - run.outputs if step.outputs_only else 0
+    first_out = run.first_output - skipped if step.outputs_only else run.first_row
+    factor = np.float32(1 / np.sqrt(head_dim))
+    for first in range(skipped, run.rows, QUERY_ROWS):
+        rows = min(QUERY_ROWS, run.rows - first)
+        seen = run.start + first + rows
+        # A short plane is over before a fetch just ahead could help, so fetch the next plane.
+        distance = plane if seen <= 2 * PANEL else _NEAR_BYTES
+        for position in range(0, seen, PANEL):
+            panel = keys + position * head_columns * item
+            x, out = queries + first * stride, scores + 4 * position
+            multiply(
+                kind, rows, x, stride, panel, head_dim, out, scores_stride, np.int64(0), panel + distance
+            )
+
+        for i in range(rows):
+            row, visible = v.floats(scores + i * scores_stride), run.start + first + i + 1
+            totals[i] = exponentiate(row, visible, largest(row, visible), factor, row)
+            v.store(row + visible, v.splat(0.0))  # the later rows' tokens are this one's future
+
+        for column in range(0, head_dim, PANEL):
+            panel, sums_stride = values + column * run.capacity * item, np.int64(4 * PANEL)
+            multiply(
+                kind,
+                rows,
+                scores,
+                scores_stride,
+                panel,
+                seen,
+                sums,
+                sums_stride,
+                np.int64(0),
+                panel + distance,
+            )
+            for i in range(rows):
+                gathered, inverse = v.floats(sums) + i * PANEL, np.float32(1) / totals[i]
+                target = v.floats(step.target + (first_out + first + i) * step.target_stride)
+                for j in range(min(PANEL, head_dim - column)):
+                    target[head * head_dim + column + j] = gathered[j] * inverse

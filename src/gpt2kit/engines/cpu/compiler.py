@@ -1,0 +1,82 @@
+"""How kernels are compiled, and kept on disk between runs."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.core import caching
+from numba.core.registry import cpu_target
+
+from gpt2kit.cache import cache_folder, digest
+from gpt2kit.notices import notify
+
+# Kernels never allocate or raise, so they need neither reference counts nor division checks.
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """A function that only other kernels call."""
+    return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
+
+
+def entry_point(function: Callable[..., Any]) -> Any:
+    """A kernel that Python calls. It is cached, together with all that it calls."""
+    dispatcher: Any = numba.njit(**_OPTIONS)(function)
+    dispatcher._cache = _KernelCache(function)
+    return dispatcher
+
+
+@cache
+def source_digest() -> str:
+    return digest(*(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
+
+
+@cache
+def _announce_compiling() -> None:
+    notify("compiling the engine for this processor (first run only)...")
+
+
+class _Locator(caching._CacheLocator):
+    """Numba's own locators miss a change in another file, and pass over a read-only folder."""
+
+    def __init__(self, source: str) -> None:
+        self._py_file = source
+
+    @classmethod
+    def from_function(cls, function: Callable[..., Any], source: str) -> "_Locator":
+        return cls(source)
+
+    def get_cache_path(self) -> str:
+        processor = cpu_target.target_context.codegen().magic_tuple()
+        return str(cache_folder() / "kernels" / digest(numba.__version__, processor))
+
+    def get_source_stamp(self) -> str:
+        return digest(source_digest(), Path(self._py_file).read_bytes())
+
+    def get_disambiguator(self) -> str:
+        return "kernel"
+
+
+class _Storage(caching.CompileResultCacheImpl):
+    _locator_classes = (_Locator,)
+
+
+class _KernelCache(caching.FunctionCache):
+    _impl_class = _Storage
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        # The base class first loads Numba's whole compiler, which finished code has no use for.
+        with suppress(Exception):  # a damaged file is as good as none
+            if compiled := self._load_overload(signature, context):
+                return compiled
+        _announce_compiling()
+        return None
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with suppress(OSError):  # the folder is read-only or full
+            self._impl.locator.ensure_cache_path()
+            self.flush()  # replaces the index, which may be the damaged file
+            self._save_overload(signature, compiled)

@@ -1,0 +1,91 @@
+"""The CPU engine for a checkpoint: prepares its weights, or finds them in the cache."""
+
+import threading
+from functools import partial
+
+from gpt2kit.cache import Arrays, Builder, cached_arrays, digest
+from gpt2kit.checkpoints import Checkpoint
+from gpt2kit.config import GPTConfig
+from gpt2kit.cores import usable_cores
+from gpt2kit.engines.cpu.compiler import source_digest
+from gpt2kit.engines.cpu.program import Program
+from gpt2kit.engines.cpu.quantise import Observer, measure_inputs, quantised_pieces
+from gpt2kit.engines.cpu.runner import Runner
+from gpt2kit.engines.cpu.target import HAS_HALF
+from gpt2kit.engines.cpu.team import team_of
+from gpt2kit.engines.cpu.tiles import FLOAT16, FLOAT32
+from gpt2kit.engines.cpu.weights import Pieces, exact_pieces
+from gpt2kit.engines.protocol import Engine
+from gpt2kit.errors import ArgumentError
+from gpt2kit.memory import available_memory, require_memory
+from gpt2kit.notices import notify
+
+_SMALLEST_DRAFTED = 20_000_000  # parameters: a smaller model is not held back by memory
+_STEPS_TO_EARN_A_DRAFT = 300  # take about as long as quantising does
+
+
+class _ObservedRunner(Runner):
+    """Goes a step at a time, showing `observe` the input of every projection."""
+
+    def __init__(self, config: GPTConfig, weights: Arrays, threads: int, observe: Observer) -> None:
+        super().__init__(config, weights, FLOAT32, threads)
+        self._observe = observe
+
+    def _run(self, program: Program, n_runs: int, rows: int, outputs: int, vocabulary: int) -> None:
+        for index, step in enumerate(program.steps):
+            if "name" in step:
+                self._observe(step["name"], step["source"][:rows, : step["width"]])
+            address = program.address + index * program.table.itemsize
+            super()._run(Program([step], program.table, address), n_runs, rows, outputs, vocabulary)
+
+
+class CpuEngine(Runner):
+    def __init__(
+        self, checkpoint: Checkpoint, precision: str = "float32", threads: int | None = None
+    ) -> None:
+        config, is_exact = checkpoint.config, precision == "float32"
+        if config.n_labels and not is_exact:
+            raise ArgumentError("a classifier runs in float32 only: leave precision out")
+        remedy = "choose a smaller model" + (", or precision int8" if is_exact else "")
+        require_memory(config.n_parameters * (4 if is_exact else 2), checkpoint.name, remedy)
+        self._checkpoint = checkpoint
+        self._threads = min(threads or usable_cores(), usable_cores())  # more would only take turns
+        team_of(self._threads)
+        self._exact = self._prepared("float32", partial(exact_pieces, checkpoint))
+        weights = self._exact if is_exact else self._quantised()
+        super().__init__(config, weights, FLOAT16 if HAS_HALF and not is_exact else FLOAT32, self._threads)
+
+        self._draft: Engine | None = None
+        self._draft_lock = threading.Lock()
+        self._wants_draft = is_exact and config.n_parameters >= _SMALLEST_DRAFTED
+        # Weights that are not in files would be quantised again on every load, so they wait until it pays.
+        self._steps_until_draft = 0 if checkpoint.fingerprint else _STEPS_TO_EARN_A_DRAFT
+
+    def draft(self) -> Engine | None:
+        with self._draft_lock:
+            self._steps_until_draft -= 1
+            if self._wants_draft and self._steps_until_draft < 0:
+                if available_memory() > 6 * self.config.n_parameters:  # both copies fit
+                    self._draft = Runner(self.config, self._quantised(), FLOAT32, self._threads)
+                self._wants_draft = False
+        return self._draft
+
+    def _quantised(self) -> Arrays:
+        def build() -> Pieces:
+            observed = partial(_ObservedRunner, self._checkpoint.config, self._exact, self._threads)
+            return quantised_pieces(self._checkpoint, measure_inputs(observed))
+
+        return self._exact | self._prepared("int8", build)
+
+    def _prepared(self, form: str, build: Builder) -> Arrays:
+        checkpoint = self._checkpoint
+        if checkpoint.fingerprint is None:
+            return cached_arrays(None, build)
+
+        def announced() -> Pieces:
+            notify(f"preparing the {form} weights of {checkpoint.name} (first run only)...")
+            yield from build()
+
+        return cached_arrays(
+            digest(form, checkpoint.fingerprint, checkpoint.config, source_digest()), announced
+        )

@@ -1,0 +1,1 @@
+"""Sampling, stopping and batching, written once for every engine and every interface."""
