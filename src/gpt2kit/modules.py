@@ -47,7 +47,11 @@ def build_model(checkpoint: Checkpoint, cls: type[Model] = GPTModel) -> Model:  
     ):
         model = cls(config)  # a subclass has tensors of its own, which do need initialising
     for name in checkpoint.tensors:
-        set_parameter(model, name, nn.Parameter(owned_tensor(checkpoint.tensors[name])))
+        set_parameter(
+            model,
+            name,
+            nn.Parameter(as_tensor(checkpoint.tensors[name]).clone(memory_format=torch.contiguous_format)),
+        )
     if config.tie_head:
         model.out_head.weight = model.tok_emb.weight
     origin = Checkpoint(checkpoint.name, checkpoint.format, config, {}, checkpoint.load_tokenizer)
@@ -56,12 +60,9 @@ def build_model(checkpoint: Checkpoint, cls: type[Model] = GPTModel) -> Model:  
     return model.eval()
 
 
-def owned_tensor(array: np.ndarray) -> torch.Tensor:
-    """A contiguous copy. Torch transposes several times faster than NumPy."""
-    source = torch.from_numpy(np.require(array, requirements=["WRITEABLE", "ALIGNED"]))
-    if source.ndim == 2 and not source.is_contiguous():
-        source = source.T.contiguous().T  # its fast path takes only the transpose of a whole matrix
-    return source.clone(memory_format=torch.contiguous_format)
+def as_tensor(array: np.ndarray) -> torch.Tensor:
+    """Shares the array's memory where torch can."""
+    return torch.from_numpy(np.require(array, requirements=["WRITEABLE", "ALIGNED"]))
 
 
 def set_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:

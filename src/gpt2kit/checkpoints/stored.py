@@ -39,11 +39,26 @@ class InMemory:
 
 
 class WeightsFile:
-    """Tensors are read long after a file is opened; this keeps them from coming from two versions of it."""
+    """Tensors are read long after a file is opened, and must not come from two versions of it.
+
+    They are read, not mapped, unless `map` is called: most callers copy each tensor into a layout of
+    their own, and the mapped pages would count as memory in use beside that copy.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
         self.version = file_version(path)
+        self.mapping: NDArray[np.uint8] | None = None
+
+    def map(self) -> None:
+        """From now on give views of the file. Writing to one changes only this process's copy."""
+        self.mapping = np.asarray(np.memmap(self.path, np.uint8, mode="c"))
+
+    def array(self, dtype: np.dtype, count: int, offset: int) -> NDArray[np.generic]:
+        self.check_unchanged()
+        if self.mapping is not None and offset % dtype.itemsize == 0:
+            return self.mapping[offset : offset + count * dtype.itemsize].view(dtype)
+        return np.fromfile(self.path, dtype, count, offset=offset)
 
     def check_unchanged(self) -> None:
         if file_version(self.path) != self.version:
@@ -52,8 +67,6 @@ class WeightsFile:
 
 @dataclass(frozen=True)
 class InFile:
-    """Read, not mapped: many files leave tensors unaligned, and mapped pages would count as memory in use."""
-
     file: WeightsFile
     offset: int
     dtype: str
@@ -63,12 +76,11 @@ class InFile:
     def read(self, rows: slice = ALL_ROWS) -> Floats:
         if self.dtype not in FLOAT_TYPES:
             raise not_floats(self.file.path, self.dtype)
-        self.file.check_unchanged()
         dtype = np.dtype(FLOAT_TYPES[self.dtype])
         start, stop, _ = rows.indices(self.shape[0])
         row = math.prod(self.shape[1:])
         offset = self.offset + start * row * dtype.itemsize
-        raw = np.fromfile(self.file.path, dtype, (stop - start) * row, offset=offset)
+        raw = self.file.array(dtype, (stop - start) * row, offset)
         if self.verify and rows == ALL_ROWS:
             self.verify(raw)
         if self.dtype == "BF16":

@@ -12,9 +12,10 @@ from gpt2kit.checkpoints import bundle
 from gpt2kit.checkpoints.checkpoint import Checkpoint
 from gpt2kit.checkpoints.reading import damaged, fingerprint, first_bytes, read_json, read_side_file
 from gpt2kit.checkpoints.sources import LocalFolder
-from gpt2kit.checkpoints.stored import FLOAT_TYPES, InFile, Stored, WeightsFile, not_floats
+from gpt2kit.checkpoints.stored import FLOAT_TYPES, Floats, InFile, Stored, WeightsFile, not_floats
 from gpt2kit.checkpoints.vocabulary import model_tokenizer
 from gpt2kit.checkpoints.weights import Weights
+from gpt2kit.config import GPTConfig
 from gpt2kit.errors import ArgumentError, CheckpointError
 
 # hparams.json's names for GPTConfig's fields
@@ -53,6 +54,20 @@ def openai_name(variable: str) -> str:
 
 def read(name: str, path: Path, n_heads: int | None, need_weights: bool = True) -> Checkpoint:
     """`path` is a folder, a prefix or one of a prefix's files. Each tensor's sum is checked as it is read."""
+    return _open(name, path, n_heads, need_weights)[0]
+
+
+def map_variables(path: Path, n_heads: int | None) -> tuple[GPTConfig, dict[str, Floats]]:
+    """Every tensor at once, verified, under `openai_name`s: writable views of the mapped data file."""
+    checkpoint, weights, files = _open(str(path), path, n_heads, need_weights=True)
+    for file in files:
+        file.map()
+    return checkpoint.config, {name: tensor.read() for name, tensor in weights.stored.items()}
+
+
+def _open(
+    name: str, path: Path, n_heads: int | None, need_weights: bool
+) -> tuple[Checkpoint, Weights, list[WeightsFile]]:
     prefix = (
         latest_prefix(path) if path.is_dir() else re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", str(path))
     )
@@ -86,7 +101,7 @@ def read(name: str, path: Path, n_heads: int | None, need_weights: bool = True) 
     except ArgumentError as error:
         raise CheckpointError(f"{folder.find('hparams.json')} does not describe a model: {error}") from None
     config, tensors = weights.assemble(config)
-    return Checkpoint(
+    checkpoint = Checkpoint(
         name,
         "TensorFlow",
         config,
@@ -94,6 +109,7 @@ def read(name: str, path: Path, n_heads: int | None, need_weights: bool = True) 
         partial(model_tokenizer, name, config.vocab_size, folder),
         fingerprint([index_file, *(file.path for file in files.values())], config),
     )
+    return checkpoint, weights, list(files.values())
 
 
 def _stored(variable: str, entry: bundle.Entry, file: WeightsFile, index_file: Path) -> Stored:

@@ -1,0 +1,109 @@
+"""The book's greedy loop. Where the answer must be the same, it does not redo the earlier tokens' work."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from gpt2kit.errors import ArgumentError, check_integer
+from gpt2kit.model import FeedForward, GPTModel, LayerNorm, MultiHeadAttention, TransformerBlock
+
+# Layers known to treat tokens independently, apart from attention. A subclass may not.
+_PLAIN_LAYERS = {GPTModel, TransformerBlock, MultiHeadAttention, FeedForward, LayerNorm}
+_PLAIN_LAYERS |= {nn.Embedding, nn.Linear, nn.Sequential, nn.Dropout, nn.GELU, nn.ReLU}
+
+
+def generate_text_simple(
+    model: Callable[[Tensor], Tensor], idx: Tensor, max_new_tokens: int, context_size: int
+) -> Tensor:
+    """`idx` is `[batch, time]`. Each step appends the likeliest token after the last `context_size`."""
+    check_integer("max_new_tokens", max_new_tokens, 0)
+    check_integer("context_size", context_size, 1)
+    if not isinstance(idx, Tensor) or idx.ndim != 2 or idx.shape[1] == 0 or idx.is_floating_point():
+        raise ArgumentError(
+            "idx must be a [batch, time] tensor of at least one token id: see text_to_token_ids"
+        )
+    cached = None
+    if isinstance(model, GPTModel) and _is_plain(model):
+        cached = _CachedModel(model, min(idx.shape[1] + max_new_tokens, context_size))
+    with torch.no_grad():
+        for _ in range(max_new_tokens):
+            window = idx[:, -context_size:]
+            logits = cached.next_logits(window) if cached else model(window)[:, -1]
+            idx = torch.cat((idx, logits.argmax(dim=-1, keepdim=True)), dim=1)
+    return idx
+
+
+def _is_plain(model: GPTModel) -> bool:
+    """Whether nothing could tell a cached run from the model's own: no dropout, hook or altered layer."""
+    everywhere = nn.modules.module
+    if everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks:
+        return False
+    layers = [layer for _, layer in model.named_modules(remove_duplicate=False)]
+    return (
+        len(set(layers)) == len(layers)
+        and all(parameter.is_cpu for parameter in model.parameters())
+        and not torch.is_autocast_enabled("cpu")
+        and not any(
+            type(layer) not in _PLAIN_LAYERS
+            or layer.training
+            or layer._forward_hooks
+            or layer._forward_pre_hooks
+            or any(callable(value) for value in vars(layer).values())  # a replaced forward or attend
+            for layer in layers
+        )
+    )
+
+
+class _CachedModel:
+    """The model's own layers and weights, with an `attend` that remembers keys and values."""
+
+    def __init__(self, model: GPTModel, capacity: int) -> None:
+        self.capacity = capacity
+        self.length = 0  # tokens whose keys and values are held
+        self.model = self._copy_layers(model)
+
+    def _copy_layers(self, layer: nn.Module) -> nn.Module:
+        """The user's model is never changed, even for a moment."""
+        twin = copy.copy(layer)
+        twin._modules = {name: self._copy_layers(child) for name, child in layer.named_children()}
+        if isinstance(layer, MultiHeadAttention):
+            twin.attend = partial(self._attend, [])
+        elif isinstance(layer, nn.Linear):
+            twin.forward = partial(_linear, layer)
+        return twin
+
+    def _attend(self, held: list[Tensor], queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        batch, heads, time, head_dim = keys.shape
+        if not held:
+            held += keys.new_empty(2, batch, heads, self.capacity, head_dim)
+        end = self.length + time
+        held[0][:, :, self.length : end], held[1][:, :, self.length : end] = keys, values
+        # Either the window is read from its start, or one token is added that may see all the others.
+        return F.scaled_dot_product_attention(
+            queries, held[0][:, :, :end], held[1][:, :, :end], is_causal=self.length == 0
+        )
+
+    def next_logits(self, window: Tensor) -> Tensor:
+        model, time = self.model, window.shape[1]
+        if time == self.length + 1 and time <= model.pos_emb.num_embeddings:
+            x = model.embed(window[:, -1:], torch.tensor([self.length]))
+        else:  # the first step, or the window slid and every token has a new position
+            self.length = 0
+            x = model.embed(window)
+        x = model.trf_blocks(x)
+        self.length = time
+        return model.out_head(model.final_norm(x[:, -1]))
+
+
+def _linear(layer: nn.Linear, x: Tensor) -> Tensor:
+    """For a few rows, torch can be twice as fast with the weights on the left and at least two rows."""
+    rows = x.reshape(-1, x.shape[-1])
+    if len(rows) > 64:
+        return layer.forward(x)
+    padded = rows.repeat(2, 1) if len(rows) == 1 else rows
+    y = (layer.weight @ padded.T).T[: len(rows)].contiguous()
+    return (y if layer.bias is None else y + layer.bias).reshape(*x.shape[:-1], -1)
