@@ -1,10 +1,10 @@
 """The progress bar that every long command shares. It goes to standard error."""
 
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from time import monotonic
 from typing import Protocol
 
 _LOG_SECONDS = 30
@@ -57,11 +57,11 @@ def _terminal_bar(description: str, unit: str) -> Iterator[Report]:
 
 def _log_lines(description: str, unit: str) -> Report:
     first: tuple[float, int] | None = None
-    last_line = time.monotonic()
+    last_line = monotonic()
 
     def report(done: int, total: int, note: str = "") -> None:
         nonlocal first, last_line
-        now = time.monotonic()
+        now = monotonic()
         started, head_start = first = first or (now, done)
         if now - last_line >= _LOG_SECONDS and done > head_start:
             last_line = now

@@ -11,9 +11,10 @@ from gpt2kit.tables.records import parse_records
 from gpt2kit.tables.table import Row, Table
 from gpt2kit.tables.writing import CsvWriter
 
-__all__ = ["CsvWriter", "Row", "Table", "read_table"]
+__all__ = ["TABLE_SUFFIXES", "CsvWriter", "Row", "Table", "read_lines", "read_table"]
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+TABLE_SUFFIXES = (".csv", ".tsv", *_JSON_SUFFIXES)
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
@@ -31,3 +32,10 @@ def read_table(source: Source, expected: Collection[str] = ()) -> Table:
     if not table.rows:
         raise DataError(f"{name} has no rows of data: check that it is the right file")
     return table
+
+
+def read_lines(source: Source) -> Table:
+    """A text file as one column, `text`. Rows go by their line numbers; there may be none."""
+    lines = enumerate(read_text(source).split("\n"), 1)
+    rows = [Row(number, number, {"text": line}) for number, line in lines if line.strip()]
+    return Table(name_of(source), ["text"], rows)
