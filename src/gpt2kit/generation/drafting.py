@@ -104,4 +104,4 @@ class Drafter:
 
 def _pass_cost(rows: int, free_rows: int) -> float:
     """Level while memory is the limit, then in proportion to the rows."""
-    return math.hypot(1, rows / (1.5 * free_rows))
+    return math.cbrt(1 + (rows / (1.2 * free_rows)) ** 3)

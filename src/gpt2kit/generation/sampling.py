@@ -7,7 +7,7 @@ cannot depend on batching or drafting, and a close copy of the model usually pic
 
 import hashlib
 import math
-import os
+import secrets
 import threading
 from collections import Counter
 
@@ -17,24 +17,24 @@ from gpt2kit.cache import aligned_zeros
 from gpt2kit.engines.cpu import maths
 from gpt2kit.engines.cpu import vectors as v
 from gpt2kit.engines.cpu.compiler import entry_point, kernel
-from gpt2kit.engines.cpu.maths import GROUPS, Pointer
+from gpt2kit.engines.cpu.maths import Pointer
 from gpt2kit.engines.cpu.target import LANES
 from gpt2kit.engines.protocol import Floats, Ids, Logits
 from gpt2kit.errors import CheckpointError
 from gpt2kit.generation.options import Options
 
-_GOLDEN = 0x9E3779B97F4A7C15
 _COLDEST = 1e-20  # any lower temperature picks the same tokens, and its inverse would overflow
 _NO_IDS, _NO_ADJUSTMENTS = np.empty(0, np.int32), np.empty(0, np.float32)
 _per_thread = threading.local()
 
 
 @kernel
-def _mix(x: np.uint32) -> np.uint32:
-    """MurmurHash3's finaliser."""
+def _uniform(key: int, token: int) -> float:
+    """Between 0 and 1: MurmurHash3's finaliser of a Weyl sequence, as in SplitMix."""
+    x = np.uint32(np.uint32(key) + np.uint32(token) * np.uint32(0x9E3779B9))
     x = np.uint32((x ^ (x >> 16)) * 0x85EBCA6B)
     x = np.uint32((x ^ (x >> 13)) * 0xC2B2AE35)
-    return np.uint32(x ^ (x >> 16))
+    return (np.float32(np.int32((x ^ (x >> 16)) >> 1)) + np.float32(0.5)) * np.float32(0.99999994 / 2**31)
 
 
 @kernel
@@ -78,38 +78,32 @@ def _draw(
             values[i] = logits[i]
 
     keep = top_k if temperature else 1
-    if 0 < keep < count:
-        places = v.ints(scratch) + room
+    is_listed = 0 < keep < count or len(ids) > 0  # else a value's place is its token, and `tokens` is unused
+    if is_listed:
+        places, keep = v.ints(scratch) + room, keep or count
         count = maths.shortlist(values, count, keep, tokens, uniforms)
         count = maths.keep_at_least(values, count, maths.cutoff(values, count, keep), places)
         for i in range(count):
-            tokens[i] = tokens[places[i]]
-    else:
-        for i in range(count):
-            tokens[i] = i
-    for i in range(count if len(ids) else 0):
-        tokens[i] = ids[tokens[i]]
+            tokens[i] = ids[tokens[places[i]]] if len(ids) else tokens[places[i]]
 
     top = maths.largest(values, count)
     if not -1e30 < top < 1e30:
         return -1
     if not temperature:
-        lowest = tokens[0]
-        for i in range(count):
+        lowest = tokens[0] if is_listed else 0
+        for i in range(1, count):
             lowest = min(lowest, tokens[i])
         return lowest
 
     total = maths.exponentiate(values, count, top, np.float32(1 / temperature), weights)
-    inner, outer = np.uint32(key), np.uint32(key >> 32)
     for i in range(count):
-        bits = _mix(np.uint32(_mix(np.uint32(tokens[i] ^ inner)) + outer))
-        uniforms[i] = (np.float32(np.int32(bits >> 1)) + np.float32(0.5)) * np.float32(0.99999994 / 2**31)
+        uniforms[i] = _uniform(key, tokens[i] if is_listed else i)
     floor = np.float32(top + temperature * math.log(min_p) if min_p else -np.inf)
     likeliest = maths.position_of(values, count, top)
     while True:
         winner = _race(weights, uniforms, values, count, floor, likeliest)
         if top_p >= 1 or values[winner] == top:
-            return tokens[winner]
+            break
         # Rather than sort, ask whether the winner is in the nucleus. If not, only likelier tokens can be.
         mass, next_up = v.splat(0.0), v.splat(-top)
         for i in range(0, count, LANES):
@@ -117,16 +111,17 @@ def _draw(
             mass += v.where(likelier, v.load(weights + i), 0.0)
             next_up = v.maximum(v.where(likelier, 0.0 - v.load(values + i), -top), next_up)
         if v.lane_sum(mass) < top_p * total:
-            return tokens[winner]
+            break
         floor = -v.lane_max(next_up)
+    return tokens[winner] if is_listed else winner
 
 
 def _scratch(count: int) -> tuple[int, int]:
     """The address of four arrays of this thread's, and their length: at least `count` and a vector more."""
     if getattr(_per_thread, "count", -1) < count:
-        room = (count // GROUPS + 2) * GROUPS
+        room = (count // LANES + 2) * LANES
         _per_thread.memory = aligned_zeros(4 * room, np.float32)
-        _per_thread.count, _per_thread.place = room - GROUPS, (_per_thread.memory.ctypes.data, room)
+        _per_thread.count, _per_thread.place = count, (_per_thread.memory.ctypes.data, room)
     return _per_thread.place
 
 
@@ -138,8 +133,7 @@ class Sampler:
         temperature, top_k = options.sampling_temperature, min(int(options.top_k or 0), vocabulary)
         top_p = 1.0 if options.top_p is None else float(options.top_p)
         self._rules = (temperature and max(temperature, _COLDEST), top_k, top_p, float(options.min_p or 0))
-        seed = os.urandom(8) if options.seed is None else f"{int(options.seed)},{choice}".encode()
-        self._key = int.from_bytes(hashlib.blake2b(seed, digest_size=8).digest(), "little")
+        self._seed = b"%d,%d," % (secrets.randbits(64) if options.seed is None else options.seed, choice)
 
         self._counts: Counter[int] = Counter()
         self._penalises = bool(options.frequency_penalty or options.presence_penalty)
@@ -154,7 +148,7 @@ class Sampler:
         values, ids = logits
         if len(self._adjustments) not in (0, len(values)):
             raise CheckpointError("the engine gave logits for another vocabulary")
-        key = (self._key + step * _GOLDEN) & (2**63 - 1)
+        key = int.from_bytes(hashlib.blake2s(b"%s%d" % (self._seed, step), digest_size=4).digest())
         ids = _NO_IDS if ids is None else ids
         token = _draw(values, ids, self._adjustments, *self._rules, key, *_scratch(len(values)))
         if token < 0:

@@ -66,7 +66,7 @@ def attend(job: Any, step: Any, task: int, scratch: int) -> None:
     # In the last block, only the rows that need a prediction go on.
     skipped = run.rows - run.outputs if step.outputs_only else 0
     first_out = run.first_output - skipped if step.outputs_only else run.first_row
-    factor = np.float32(1 / np.sqrt(head_dim))
+    factor, none = np.float32(1 / np.sqrt(head_dim)), np.int64(0)
     for first in range(skipped, run.rows, QUERY_ROWS):
         rows = min(QUERY_ROWS, run.rows - first)
         seen = run.start + first + rows
@@ -76,7 +76,7 @@ def attend(job: Any, step: Any, task: int, scratch: int) -> None:
             panel = keys + position * head_columns * item
             x, out = queries + first * stride, scores + 4 * position
             multiply(
-                kind, rows, x, stride, panel, head_dim, out, scores_stride, np.int64(0), panel + distance
+                kind, rows, x, stride, panel, head_dim, out, scores_stride, none, panel + distance, none, none
             )
 
         for i in range(rows):
@@ -95,8 +95,10 @@ def attend(job: Any, step: Any, task: int, scratch: int) -> None:
                 seen,
                 sums,
                 sums_stride,
-                np.int64(0),
+                none,
                 panel + distance,
+                none,
+                none,
             )
             for i in range(rows):
                 gathered, inverse = v.floats(sums) + i * PANEL, np.float32(1) / totals[i]

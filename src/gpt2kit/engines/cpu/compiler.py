@@ -1,5 +1,6 @@
 """How kernels are compiled, and kept on disk between runs."""
 
+import hashlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -30,8 +31,10 @@ def entry_point(function: Callable[..., Any]) -> Any:
 
 
 @cache
-def source_digest() -> str:
-    return digest(*(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
+def source_digest(*modules: str) -> str:
+    """Changes with any edit to the engine's modules that match."""
+    paths = sorted(path for module in modules for path in Path(__file__).parent.glob(f"{module}.py"))
+    return digest(*(hashlib.sha256(path.read_bytes()).digest() for path in paths))
 
 
 @cache
@@ -54,7 +57,7 @@ class _Locator(caching._CacheLocator):
         return str(cache_folder() / "kernels" / digest(numba.__version__, processor))
 
     def get_source_stamp(self) -> str:
-        return digest(source_digest(), Path(self._py_file).read_bytes())
+        return digest(source_digest("*"), Path(self._py_file).read_bytes())
 
     def get_disambiguator(self) -> str:
         return "kernel"

@@ -87,5 +87,11 @@ class CpuEngine(Runner):
             yield from build()
 
         return cached_arrays(
-            digest(form, checkpoint.fingerprint, checkpoint.config, source_digest()), announced
+            digest(
+                form,
+                checkpoint.fingerprint,
+                checkpoint.config,
+                source_digest("target", "weights", "quantise"),
+            ),
+            announced,
         )

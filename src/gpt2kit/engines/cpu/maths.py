@@ -16,7 +16,7 @@ Vector = Any
 Pointer = Any
 
 ROUNDER = 1.5 * 2**23  # adding it rounds a float to a whole number, left in the lowest bits
-GROUPS = 1024  # `shortlist` needs this many floats of scratch
+_FEWEST_GROUPS = 1024
 _GELU = -2 * math.sqrt(2 / math.pi)
 
 
@@ -119,13 +119,19 @@ def keep_at_least(values: Pointer, count: int, floor: float, positions: Pointer)
 
 @kernel
 def shortlist(values: Pointer, count: int, keep: int, positions: Pointer, scratch: Pointer) -> int:
-    """`keep_at_least` for the `keep` largest values and a few more, in two passes over them."""
-    if count < 2 * GROUPS or keep > GROUPS // 2:
+    """`keep_at_least` for the `keep` largest values and a few more, in two passes over them.
+
+    `scratch` has room for `count` floats.
+    """
+    groups = _FEWEST_GROUPS
+    while groups < 2 * keep:
+        groups *= 2
+    if count < 2 * groups:
         return keep_at_least(values, count, cutoff(values, count, keep), positions)
     # If `keep` groups have a value that reaches the floor, so do the `keep` largest values.
-    for i in range(0, GROUPS, LANES):
+    for i in range(0, groups, LANES):
         v.store(scratch + i, v.load(values + i))
-    for i in range(GROUPS, count - count % LANES, LANES):
-        group = scratch + (i & (GROUPS - 1))
+    for i in range(groups, count - count % LANES, LANES):
+        group = scratch + (i & (groups - 1))
         v.store(group, v.maximum(v.load(values + i), v.load(group)))
-    return keep_at_least(values, count, cutoff(scratch, np.int64(GROUPS), keep), positions)
+    return keep_at_least(values, count, cutoff(scratch, groups, keep), positions)

@@ -34,20 +34,31 @@ def project(step: Any, task: int, all_rows: int, sums: int) -> None:
     lines = step.width * (4 if kind == FLOAT32 else 1) // INPUT_BYTES[kind]
     piece = lines if rows <= MAX_ROWS[kind] else _SHORT_PIECE if rows <= _FEW_ROWS else _LONG_PIECE
     x = step.source + first_row * step.source_stride
+    target, target_stride = step.target + first_row * step.target_stride + 4 * column, step.target_stride
     for line in range(0, lines, piece):
         count = min(piece, lines - line)
         weights = step.weights + (column // PANEL * lines + line) * LINE_BYTES[kind]
         ahead = weights + (_PREFETCH_BYTES if rows <= MAX_ROWS[kind] else count * LINE_BYTES[kind])
-        inputs = x + line * INPUT_BYTES[kind]
+        inputs, destination = x + line * INPUT_BYTES[kind], target if line + count == lines else 0
         multiply(
-            kind, rows, inputs, step.source_stride, weights, count, sums, np.int64(SUMS_STRIDE), line, ahead
+            kind,
+            rows,
+            inputs,
+            step.source_stride,
+            weights,
+            count,
+            sums,
+            np.int64(SUMS_STRIDE),
+            line,
+            ahead,
+            destination,
+            target_stride,
         )
 
     finish, bias, scales = step.finish, v.floats(step.bias) + column, v.floats(step.scales) + column
     column_sums, row_scales = v.ints(step.column_sums) + column, v.floats(step.row_scales) + first_row
-    target, target_stride = step.target + first_row * step.target_stride, step.target_stride
     for row in range(rows):
-        out, at = v.floats(target + row * target_stride) + column, sums + row * SUMS_STRIDE
+        out, at = v.floats(target + row * target_stride), sums + row * SUMS_STRIDE
         for j in range(0, PANEL, LANES):
             if kind == FLOAT32:
                 y = v.load(v.floats(at) + j) + v.load(bias + j)

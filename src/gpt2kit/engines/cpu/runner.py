@@ -7,8 +7,9 @@ import numpy as np
 
 from gpt2kit.cache import Arrays, aligned_zeros
 from gpt2kit.config import GPTConfig
-from gpt2kit.engines.cpu import attention, maths, projection
+from gpt2kit.engines.cpu import attention, projection
 from gpt2kit.engines.cpu import records as r
+from gpt2kit.engines.cpu.key_values import CpuCache
 from gpt2kit.engines.cpu.program import HEAD_ROWS, Program, Transformer
 from gpt2kit.engines.cpu.target import PANEL, REGISTER_BITS
 from gpt2kit.engines.cpu.team import team_of
@@ -25,13 +26,6 @@ _ROUGH_BEST = 64  # the 4-bit head is trusted to find at most this many best tok
 def _rough_shortlist(best: int) -> int:
     """How many of the 4-bit head's best tokens hold the true `best`."""
     return 32 + 5 * best
-
-
-class CpuCache:
-    def __init__(self, capacity: int, size: int) -> None:
-        self.capacity, self.length = capacity, 0
-        self.memory = aligned_zeros(size)
-        self.address = self.memory.ctypes.data
 
 
 class Runner:
@@ -53,10 +47,7 @@ class Runner:
         scratch_bytes = max(
             projection.BLOCK_ROWS * projection.SUMS_STRIDE,
             attention.scratch_bytes(padded(config.context_length), padded(config.head_dim)),
-            4
-            * max(
-                padded(config.emb_dim), padded(config.inner_dim), 2 * padded(config.n_outputs), maths.GROUPS
-            ),
+            4 * max(padded(config.emb_dim), padded(config.inner_dim), 2 * padded(config.n_outputs)),
         )
         self._scratch = aligned_zeros(threads * padded(scratch_bytes))
         self._runs = np.zeros(self._max_rows, r.RUN)
@@ -139,7 +130,7 @@ class Runner:
         for index, (cache, tokens, wanted, _) in enumerate(runs):
             if cache is None:
                 place = 0, padded(len(tokens)), 0
-            elif isinstance(cache, CpuCache) and cache.memory.size == self.cache_bytes(cache.capacity):
+            elif isinstance(cache, CpuCache) and cache.size == self.cache_bytes(cache.capacity):
                 place = cache.address, padded(cache.capacity), cache.length
             else:
                 raise ArgumentError("that cache was made by another engine")

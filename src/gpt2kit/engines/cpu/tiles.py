@@ -19,7 +19,8 @@ from gpt2kit.engines.cpu.vectors import FLOATS, HALVES, I8, I16, I32, I64, Build
 FLOAT32, FLOAT16, INT8, INT4 = range(4)
 LINE_BYTES = (4 * PANEL, 2 * PANEL, 4 * PANEL, 4 * PANEL)
 INPUT_BYTES = (4, 4, 4, 8)  # of a row, for each line
-MAX_ROWS = (target.TILE_ROWS, target.TILE_ROWS, target.BYTE_TILE_ROWS, target.BYTE_TILE_ROWS)
+# Unpacking 4-bit weights takes registers from the sums.
+MAX_ROWS = (target.TILE_ROWS, target.TILE_ROWS, target.BYTE_TILE_ROWS, min(4, target.BYTE_TILE_ROWS))
 _CACHE_LINE = 64
 
 
@@ -154,11 +155,14 @@ def multiply(
     out_stride: int,
     resume: int,
     ahead: int,
+    destination: int,
+    destination_stride: int,
 ) -> None:
     """out[rows, 64] = x @ panel, or with `resume`, goes on summing. Addresses and strides are in bytes.
 
     Meanwhile it fetches as many bytes from `ahead` as the panel has, at an even pace, so that
-    memory and arithmetic are both busy all the time.
+    memory and arithmetic are both busy all the time. So too the rows of `destination`, if not 0, where
+    the caller will put the results.
     """
     tiles = (rows + MAX_ROWS[kind] - 1) // MAX_ROWS[kind]
     prefetch_bytes = min(_CACHE_LINE, LINE_BYTES[kind] * TILE_VECTORS * LANES // PANEL)
@@ -166,6 +170,10 @@ def multiply(
     ahead_share = lines * LINE_BYTES[kind] * ahead_step // prefetch_bytes
     for left in range(tiles, 0, -1):
         count = (rows + left - 1) // left
+        for _ in range(count if destination else 0):
+            for offset in range(0, 4 * PANEL, _CACHE_LINE):
+                v.prefetch(destination + offset)
+            destination += destination_stride
         _any_tile(kind, count, x, x_stride, panel, lines, out, out_stride, resume, ahead, ahead_step)
         rows -= count
         x += count * x_stride

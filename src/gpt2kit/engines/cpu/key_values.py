@@ -1,0 +1,36 @@
+"""Memory for one sequence's keys and values. `attention.py` gives it its layout."""
+
+from collections import deque
+from contextlib import suppress
+
+from numpy.typing import NDArray
+
+from gpt2kit.cache import aligned_zeros
+
+# New pages must be faulted in and zeroed, which can cost a tenth of reading a prompt, so some are kept.
+_SPARE_BYTES = 512 * 2**20
+
+
+class CpuCache:
+    _spares: deque[NDArray] = deque(maxlen=128)  # noqa: RUF012 - shared; its operations are atomic
+
+    def __init__(self, capacity: int, size: int) -> None:
+        self.capacity, self.length, self.size = capacity, 0, size
+        self._memory = self._take(size)
+        self.address = self._memory.ctypes.data
+
+    def __del__(self) -> None:
+        with suppress(AttributeError):  # it never got its memory
+            self._spares.append(self._memory)
+        with suppress(IndexError):  # another thread took the last
+            while sum(memory.size for memory in self._spares.copy()) > _SPARE_BYTES:
+                self._spares.popleft()
+
+    def _take(self, size: int) -> NDArray:
+        with suppress(IndexError):
+            for _ in range(len(self._spares)):
+                memory = self._spares.pop()
+                if size <= memory.size <= 2 * size:
+                    return memory
+                self._spares.appendleft(memory)
+        return aligned_zeros(size)
