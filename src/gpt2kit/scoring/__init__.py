@@ -1,0 +1,7 @@
+"""How likely a model finds a text: by token, by word and as a whole."""
+
+from gpt2kit.scoring.result import Score
+from gpt2kit.scoring.texts import score, score_each
+from gpt2kit.scoring.words import Word
+
+__all__ = ["Score", "Word", "score", "score_each"]

@@ -1,0 +1,68 @@
+"""The window rules, on an engine that reports what each prediction saw."""
+
+import numpy as np
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from gpt2kit import GPTConfig
+from gpt2kit.engines.protocol import Scores, check_runs
+from gpt2kit.scoring.windows import Passage, predict
+
+
+class Witness:
+    """A row's logprob is its target, and its top ids are the first and last token that it could see."""
+
+    device = "cpu"
+
+    def __init__(self, window):
+        self.config = GPTConfig(context_length=window)
+        self.calls = []
+
+    def score(self, runs, targets, top=0, groups=None):
+        check_runs(runs, self.config)
+        self.calls.append(sum(len(run.tokens) for run in runs))
+        seen = np.array([(run.tokens[0], last) for run in runs for last in run.tokens[-run.outputs :]])
+        return Scores(np.array(targets), seen, seen, seen)
+
+
+def counting(context, text):
+    return Passage(range(context), range(context, context + text))
+
+
+@given(st.integers(1, 1024), st.integers(1, 1024), st.lists(st.integers(1, 2500), max_size=4), st.booleans())
+@example(1024, 1024, [2499, 1024, 2048, 1025], True)
+@example(1024, 512, [2499], False)
+def test_every_token_is_scored_once_by_the_first_window_that_holds_it(window, stride, lengths, past_end):
+    stride = min(stride, window)
+    passages = [counting(1, length) for length in lengths]
+    results = predict(Witness(window), passages, stride=stride, past_end=past_end)
+    for length, scores in zip(lengths, results, strict=True):
+        targets = np.arange(1, length + 1)
+        assert scores.logprobs[:length].tolist() == targets.tolist()
+        assert scores.top_ids[:, 1].tolist() == list(range(length + past_end))
+        starts = np.maximum(0, np.ceil((targets - window) / stride)) * stride
+        assert scores.top_ids[:length, 0].tolist() == starts.tolist()
+
+
+@given(st.integers(1, 200), st.integers(1, 200))
+def test_a_text_sees_all_the_context_that_fits_and_at_least_half_a_window(context, text):
+    [scores] = predict(Witness(64), [counting(context, text)])
+    assert scores.logprobs.tolist() == list(range(context, context + text))
+    assert context - scores.top_ids[0, 0] == min(context, max(32, 65 - text))
+
+
+def test_the_end_of_a_full_window_is_predicted_from_a_full_window():
+    [scores] = predict(Witness(64), [counting(100, 3)], past_end=True)
+    assert scores.top_ids[-1].tolist() == [39, 102]
+
+
+def test_short_texts_share_calls_and_come_out_before_the_last_is_run():
+    engine, reports = Witness(1024), []
+    passages = [counting(1, 10)] * 1000
+    results = predict(engine, passages, past_end=True, progress=lambda *report: reports.append(report))
+    next(results)
+    assert len(engine.calls) == 1
+    assert len(list(results)) == 999
+    assert len(engine.calls) < 10
+    assert reports == sorted(reports)
+    assert (reports[0], reports[-1]) == ((0, 10_000), (10_000, 10_000))
