@@ -1,0 +1,127 @@
+import sys
+from collections.abc import Collection
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+import gpt2kit
+from gpt2kit.cli import options
+from gpt2kit.cli.progress import progress_bar
+from gpt2kit.display import escape
+from gpt2kit.errors import ArgumentError, DataError
+
+if TYPE_CHECKING:
+    from gpt2kit.classifier import Classifier, Prediction
+    from gpt2kit.tables import Table
+
+_LABELS_SHOWN = 10
+
+
+def classify(
+    model: Annotated[str, Option("--model", "-m", help="The folder that 'finetune classify' wrote.")],
+    text: Annotated[str | None, Argument(help="The text to label, or - for standard input.")] = None,
+    file: Annotated[
+        str | None, Option(help="Label each row of a table (CSV, TSV, JSON) or each line of a text file.")
+    ] = None,
+    text_column: Annotated[
+        str | None, Option(help="The name or number of the column with the texts.")
+    ] = None,
+    precision: options.Precision = "float32",
+    device: options.Device = "auto",
+    engine: options.EngineName = "auto",
+    threads: options.Threads = None,
+    n_heads: options.NHeads = None,
+    tokenizer: options.TokenizerSource = None,
+    json: options.Json = False,
+) -> None:
+    """Label a text, or every text in a file, with a fine-tuned classifier.
+
+    gpt2kit classify "You have won a prize!" -m spam-model
+
+    gpt2kit classify --file inbox.csv -m spam-model > labelled.csv
+    """
+    from gpt2kit.reading import read_text
+    from gpt2kit.tables import TABLE_SUFFIXES, read_lines, read_table
+
+    if (text is None) == (file is None) or (text_column and file is None):
+        raise ArgumentError("give either a text, or --file (with --text-column if it needs one)")
+    table = None
+    if file is not None:
+        is_table = text_column or Path(file).suffix.lower() in TABLE_SUFFIXES
+        table = read_table(file, [text_column or "text", "label"]) if is_table else read_lines(file)
+    elif text == "-":
+        text = read_text("-")
+    classifier = gpt2kit.load_classifier(
+        model, precision, device, engine, threads, n_heads=n_heads, tokenizer=tokenizer
+    )
+    if table:
+        column = table.column(text_column) if text_column else _text_column(table, classifier.labels)
+        _label_rows(table, column, classifier, json)
+        return
+    prediction = classifier.predict(text or "")
+    if json:
+        options.print_json(prediction)
+    else:
+        _print_prediction(prediction)
+    if prediction.truncated:
+        print(f"Only the first {classifier.config.context_length} tokens were read.", file=sys.stderr)
+
+
+def _text_column(table: "Table", labels: Collection[str]) -> str:
+    """The one called text, or else the only one that does not hold labels."""
+    others = [
+        column
+        for column in table.columns
+        if column != table.find("label")
+        and not all(table.text(row, column) in labels for row in table.rows[:20])
+    ]
+    if column := table.find("text") or (others[0] if len(others) == 1 else None):
+        return column
+    raise DataError(
+        f"cannot tell which column of {table.name} has the texts "
+        f"({table.describe_columns()}): pass --text-column"
+    )
+
+
+def _print_prediction(prediction: "Prediction") -> None:
+    print(escape(prediction.label))
+    likeliest = sorted(prediction.probabilities.items(), key=lambda pair: -pair[1])[:_LABELS_SHOWN]
+    for label, probability in likeliest:
+        print(f"{probability:8.1%}  {escape(label)}")
+
+
+def _label_rows(table: "Table", column: str, classifier: "Classifier", json: bool) -> None:
+    """A record for every row, so that the output lines up with the input. One without text has no label."""
+    from gpt2kit.tables import CsvWriter
+
+    texts = [table.text(row, column).strip() for row in table.rows]
+    if not any(texts):
+        raise DataError(f"nothing to classify: {table.name} has no text in {column!r}")
+    predictions = classifier.predict_each(filter(None, texts))
+    header = [*table.columns, "predicted", *(f"p({label})" for label in classifier.labels)]
+    writer = None if json else CsvWriter(sys.stdout, header)
+    truncated = 0
+    with progress_bar("Classifying", "texts", beside_output=True) as report:
+        for row, text in zip(table.rows, texts, strict=True):
+            result = (
+                asdict(next(predictions))
+                if text
+                else {"label": None, "probabilities": {}, "truncated": False}
+            )
+            truncated += result["truncated"]
+            if writer:
+                shares = [round(share, 6) for share in result["probabilities"].values()] or [None] * len(
+                    classifier.labels
+                )
+                writer.write([[*map(row.cells.get, table.columns), result["label"], *shares]])
+            else:
+                options.print_json({"row": row.number, "text": text, **result})
+            report(row.number, len(texts))
+    counts = {
+        "Lines read as a title or header": len(table.skipped_lines),
+        "Rows without text, left unlabelled": texts.count(""),
+        f"Texts cut to their first {classifier.config.context_length} tokens": truncated,
+    }
+    sys.stderr.writelines(f"{what}: {count:,}\n" for what, count in counts.items() if count)

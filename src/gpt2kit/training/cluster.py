@@ -1,0 +1,78 @@
+"""The processes that share a run: several under `torchrun`, otherwise one."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+from gpt2kit.errors import Error
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Cluster:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        """The first process alone touches the output folder, so machines need no shared disk."""
+        return self.rank == 0
+
+    def total(self, values: Tensor) -> Tensor:
+        if self.size > 1:
+            values = values.to(self.device)
+            distributed.all_reduce(values)
+        return values
+
+    def on_leader(self, action: Callable[[], Value]) -> Value:
+        """Runs in the first process only. Every process gets its result, or its error."""
+        if self.size == 1:
+            return action()
+        try:
+            outcome = (action() if self.leads else None, None)
+        except Error as error:
+            self.gather((None, error))
+            raise
+        result, failure = self.gather(outcome)[0]
+        if failure:
+            raise failure
+        return result
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every process's value, in order of rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(values, value)
+        return values
+
+    def copy_from_leader(self, tensor: Tensor) -> None:
+        if self.size > 1:
+            distributed.broadcast(tensor, 0)
+
+
+@contextmanager
+def join_cluster(device: torch.device) -> Iterator[Cluster]:
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "LOCAL_RANK" not in os.environ:
+        yield Cluster(device)
+        return
+    if device.type == "cuda":
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    else:
+        device = torch.device("cpu")  # DDP does not run on Apple's GPUs
+    already_joined = distributed.is_initialized()
+    if not already_joined:
+        use_nccl = device.type == "cuda" and distributed.is_nccl_available()
+        distributed.init_process_group("nccl" if use_nccl else "gloo")
+    try:
+        yield Cluster(device, distributed.get_rank(), distributed.get_world_size())
+    finally:
+        if not already_joined:
+            distributed.destroy_process_group()

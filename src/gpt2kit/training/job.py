@@ -1,0 +1,170 @@
+"""Everything around the loop: checking a run against its saved self, and fitting it to the machine."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import torch
+
+from gpt2kit.devices import training_device
+from gpt2kit.errors import CheckpointError, DataError
+from gpt2kit.model import GPTModel
+from gpt2kit.reading import name_of
+from gpt2kit.training import hardware, layers, tasks
+from gpt2kit.training.cluster import Cluster
+from gpt2kit.training.examples import Dataset, counted, steps_per_epoch
+from gpt2kit.training.folder import RunFolder, SavedRun
+from gpt2kit.training.loop import Loop
+from gpt2kit.training.objective import count_frozen_blocks
+from gpt2kit.training.report import Result, label_measures
+from gpt2kit.training.settings import Schedule, new_settings, resumed_settings
+from gpt2kit.training.step import Trainer
+
+
+class Job:
+    """Making one reads and checks the data. Nothing is written until `carry_out`."""
+
+    def __init__(
+        self,
+        task: str,
+        sources: tasks.Sources,
+        given: Mapping[str, Any],
+        folder: RunFolder,
+        cluster: Cluster,
+        log: Callable[[str], None],
+    ) -> None:
+        self.folder, self.cluster, self.log = folder, cluster, log
+        self.saved = saved = cluster.on_leader(folder.inspect)
+        self.settings = resumed_settings(task, given, saved.settings) if saved else new_settings(task, given)
+        self.sources = sources.or_recorded(saved.sources if saved else {"model": "124M"})
+        if cluster.size == 1:
+            self.cluster = Cluster(training_device(self.settings.device))  # a resumed run's own
+        self.dtype = hardware.arithmetic(self.settings.precision, self.cluster.device)
+
+        self.dataset, self.base = tasks.prepare(self.sources, self.settings, folder.path)
+        self.fingerprint, name = self.dataset.fingerprint(), name_of(sources.data)
+        if len(set(cluster.gather(self.fingerprint))) > 1:
+            raise DataError(f"{name} differs between the machines: give each the same data")
+        if saved and self.fingerprint != saved.data_fingerprint:
+            raise DataError(
+                f"{name} or its held-out data has changed since the run in {folder.name} began: "
+                "restore it, or start a new run"
+            )
+        for note in self.dataset.notes:
+            log(note)
+
+    def carry_out(self, progress: Callable[[int, int, str], None]) -> Result:
+        if (saved := self.saved) and saved.finished:
+            self.log(f"The run in {self.folder.name} has already finished.")
+            self.cluster.on_leader(partial(self.folder.start, saved, saved))
+            return self._result(saved)
+        device = self.cluster.device
+        with (
+            hardware.tuned_cpu(self.settings.threads),
+            torch.enable_grad(),
+            torch.random.fork_rng([device] if device.type == "cuda" else []),
+        ):
+            try:
+                return self._result(self._train(progress))
+            except torch.OutOfMemoryError:
+                raise CheckpointError(
+                    f"{device} ran out of memory: pass --resume with a smaller --micro-batch-size"
+                ) from None
+
+    def _train(self, progress: Callable[[int, int, str], None]) -> SavedRun:
+        settings, cluster, folder = self.settings, self.cluster, self.folder
+        torch.manual_seed(settings.seed)
+        model = layers.starting_model(self.base, self.dataset, settings)
+        self.base = replace(self.base, tensors={})  # lets go of the files
+        checksum = 0 if settings.from_scratch else layers.weights_checksum(model)
+        if self.saved and checksum != self.saved.weights_checksum:
+            raise CheckpointError(
+                f"the saved run did not begin from {self.base.name}: give its model with -m"
+            )
+        layers.choose_trained(model, settings)
+        run = self._plan(model.to(cluster.device), checksum)
+        trainer = Trainer(
+            model,
+            precision=settings.precision,
+            weight_decay=settings.weight_decay,
+            clip=settings.clip,
+            micro_batch_tokens=run.micro_batch_tokens,
+            cluster=cluster,
+        )
+        cluster.on_leader(partial(folder.start, run, self.saved))
+        if run.step:
+            cluster.on_leader(partial(folder.load_state, run, trainer.state()))
+            for tensor in trainer.state().values():
+                cluster.copy_from_leader(tensor)
+        self._announce(run, trainer)
+        dataset = self._after_frozen_blocks(trainer) if run.keeps_frozen_output else self.dataset
+        snapshot = partial(layers.tuned_checkpoint, model, self.base, dataset)
+        Loop(trainer, dataset, settings, run, folder, snapshot, progress, self.log).train()
+        return run
+
+    def _plan(self, model: GPTModel, checksum: int) -> SavedRun:
+        settings, dataset, device = self.settings, self.dataset, self.cluster.device
+        schedule = Schedule.of(settings, steps_per_epoch(len(dataset.train), settings.batch_size))
+        lengths = [len(example.tokens) for example in chain(dataset.train, dataset.held_out)]
+        longest, frozen = max(lengths[: len(dataset.train)]), count_frozen_blocks(model)
+        keeps_frozen_output = (
+            frozen > 0
+            and schedule.steps > 1.5 * schedule.steps_per_epoch * self.cluster.size
+            and 4 * model.config.emb_dim * sum(lengths) < hardware.free_bytes(torch.device("cpu")) / 5
+        )
+        if settings.micro_batch_size:
+            tokens = settings.micro_batch_size * longest
+        else:
+            per_token = hardware.bytes_per_token(model.config, frozen, longest, self.dtype, device)
+            n_trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+            tokens = hardware.tokens_that_fit(per_token, longest, n_trained, device)
+        if saved := self.saved:
+            # How a batch is divided changes its rounding, so the division stays unless asked otherwise.
+            if settings.micro_batch_size == saved.settings["micro_batch_size"]:
+                tokens = saved.micro_batch_tokens
+            return replace(saved, settings=asdict(settings), micro_batch_tokens=tokens)
+        return SavedRun(
+            settings=asdict(settings),
+            sources=self.sources.recorded(),
+            data_fingerprint=self.fingerprint,
+            weights_checksum=checksum,
+            schedule=asdict(schedule),
+            micro_batch_tokens=tokens,
+            keeps_frozen_output=keeps_frozen_output,
+        )
+
+    def _announce(self, run: SavedRun, trainer: Trainer) -> None:
+        trained = sum(parameter.numel() for parameter in trainer.trained.values())
+        processes = f" in {self.cluster.size} processes" * (self.cluster.size > 1)
+        self.log(
+            f"Training {trained:,} weights on {counted(len(self.dataset.train), 'example')} "
+            f"({len(self.dataset.held_out):,} held out): {counted(run.schedule['steps'], 'step')} "
+            f"on {self.cluster.device}{processes}, in {str(self.dtype).removeprefix('torch.')}."
+            + f" Resuming after step {run.step:,}."
+            * bool(run.step)
+        )
+
+    def _after_frozen_blocks(self, trainer: Trainer) -> Dataset:
+        self.log(
+            f"Running the {counted(trainer.objective.n_frozen_blocks, 'frozen block')} once, for all epochs."
+        )
+        train, held_out = map(trainer.run_frozen_blocks, (self.dataset.train, self.dataset.held_out))
+        return replace(self.dataset, train=list(train), held_out=list(held_out))
+
+    def _result(self, run: SavedRun) -> Result:
+        return Result(
+            task=self.settings.task,
+            out=self.folder.name,
+            steps=run.step,
+            best_step=run.best.get("step", run.step),
+            stopped_early=run.step < run.schedule["steps"],
+            seconds=run.seconds,
+            n_train=len(self.dataset.train),
+            n_held_out=len(self.dataset.held_out),
+            initial_loss=run.initial.get("loss"),
+            eval_loss=run.best.get("loss"),
+            notes=self.dataset.notes,
+            **label_measures(self.dataset.labels, run.best["pairs"]) if "pairs" in run.best else {},
+        )

@@ -1,0 +1,105 @@
+"""Which weights are trained, and the model that results."""
+
+import math
+import zlib
+from collections import ChainMap
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gpt2kit.checkpoints import Checkpoint
+from gpt2kit.errors import ArgumentError, CheckpointError
+from gpt2kit.memory import require_memory
+from gpt2kit.model import GPTModel
+from gpt2kit.modules import build_model
+from gpt2kit.training.examples import Dataset
+from gpt2kit.training.settings import Settings
+
+_DEFAULT_BLOCKS = 6
+
+
+class LoRA(nn.Module):
+    """A frozen linear layer, plus a trained change of low rank that starts at zero."""
+
+    def __init__(self, base: nn.Linear, rank: int) -> None:
+        super().__init__()
+        self.base = base
+        self.down = nn.Parameter(torch.randn(rank, base.in_features) / math.sqrt(3 * base.in_features))
+        self.up = nn.Parameter(torch.zeros(base.out_features, rank))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.base(x) + x @ self.down.T @ self.up.T
+
+    def merged_weight(self) -> Tensor:
+        return torch.addmm(self.base.weight, self.up, self.down)
+
+
+def starting_model(base: Checkpoint, dataset: Dataset, settings: Settings) -> GPTModel:
+    """On the CPU, with gradients required of just the weights that `settings.train` names."""
+    config = replace(base.config, drop_rate=settings.dropout, n_labels=len(dataset.labels))
+    if settings.from_scratch:
+        require_memory(4 * config.n_parameters, "a model of this shape")
+        return GPTModel(config)
+    tensors: Any = base.tensors
+    if dataset.labels:
+        # A label that the model already has keeps its row. Others start at zero: no preference.
+        head = np.zeros((config.n_labels, config.emb_dim), np.float32)
+        for label in set(dataset.labels) & set(base.labels):
+            head[dataset.labels.index(label)] = base.tensors["out_head.weight"][base.labels.index(label)]
+        tensors = ChainMap({"out_head.weight": head}, tensors)
+    return build_model(replace(base, config=config, tensors=tensors))
+
+
+def check_base(base: Checkpoint, settings: Settings) -> None:
+    if base.config.n_labels and settings.task != "classify":
+        raise CheckpointError(
+            f"{base.name} is a classifier and cannot predict text: start from a language model"
+        )
+    if (settings.blocks or 0) > base.config.n_layers:
+        raise ArgumentError(
+            f"--blocks is {settings.blocks}, but {base.name} has {base.config.n_layers}: use fewer"
+        )
+    if settings.train == "lora" and settings.lora_rank > max(base.config.emb_dim, Settings.lora_rank):
+        raise ArgumentError(f"--lora-rank is more than the model's width: use at most {base.config.emb_dim}")
+
+
+def weights_checksum(model: GPTModel) -> int:
+    checksum = 0
+    for parameter in model.parameters():
+        checksum = zlib.crc32(parameter.detach().numpy().data, checksum)
+    return checksum
+
+
+def choose_trained(model: GPTModel, settings: Settings) -> None:
+    if settings.train == "all":
+        return
+    model.requires_grad_(False)
+    model.final_norm.requires_grad_(True)
+    if model.config.n_labels:
+        model.out_head.requires_grad_(True)
+    if settings.train == "last":
+        model.trf_blocks[-(settings.blocks or _DEFAULT_BLOCKS) :].requires_grad_(True)
+        return
+    for name, layer in list(model.trf_blocks.named_modules()):
+        if isinstance(layer, nn.Linear):
+            model.trf_blocks.set_submodule(name, LoRA(layer, settings.lora_rank))
+
+
+@torch.no_grad()
+def tuned_checkpoint(model: GPTModel, base: Checkpoint, dataset: Dataset) -> Checkpoint:
+    """The model as it is now, with any LoRA merged. It shares the weights that lie on the CPU."""
+    tensors = {}
+    for name in model.config.tensor_shapes():
+        owner, _, leaf = name.rpartition(".")
+        layer = model.get_submodule(owner)
+        if isinstance(layer, LoRA):
+            tensor = layer.merged_weight() if leaf == "weight" else layer.base.bias
+        else:
+            tensor = getattr(layer, leaf)
+        tensors[name] = tensor.detach().cpu().numpy()
+    return replace(
+        base, config=model.config, tensors=tensors, labels=dataset.labels, template=dataset.template
+    )

@@ -1,0 +1,179 @@
+"""The one training loop."""
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional as F
+
+from gpt2kit.checkpoints import Checkpoint
+from gpt2kit.errors import Error
+from gpt2kit.training.examples import Dataset, shuffled_batches
+from gpt2kit.training.folder import RunFolder, SavedRun
+from gpt2kit.training.report import count_pairs, loss_plot
+from gpt2kit.training.settings import Schedule, Settings
+from gpt2kit.training.step import Trainer
+
+
+class DivergedError(Error):
+    """The loss has run away."""
+
+
+@dataclass
+class Loop:
+    """A step depends only on the trainer's state and the step's number, so a saved run goes on exactly."""
+
+    trainer: Trainer
+    dataset: Dataset
+    settings: Settings
+    run: SavedRun
+    folder: RunFolder
+    snapshot: Callable[[], Checkpoint]
+    progress: Callable[[int, int, str], None]
+    log: Callable[[str], None]
+
+    def __post_init__(self) -> None:
+        self.cluster, self.schedule = self.trainer.cluster, Schedule(**self.run.schedule)
+
+    def train(self) -> None:
+        run, settings = self.run, self.settings
+        batches = shuffled_batches(len(self.dataset.train), settings.batch_size, settings.seed, run.step)
+        started, last_save = time.monotonic() - run.seconds, time.monotonic()
+        self.progress(run.step, self.schedule.steps, "")
+        if self.dataset.held_out and not run.step:
+            run.initial = self._evaluate()
+            self._record({"step": 0}, run.initial)
+        recent_loss = None
+        with _deferred_signals() as received:
+            while not run.finished:
+                record = self._step(next(batches))
+                run.seconds = record["seconds"] = round(time.monotonic() - started, 3)
+                recent_loss = (
+                    record["loss"] if recent_loss is None else 0.9 * recent_loss + 0.1 * record["loss"]
+                )
+                self.progress(run.step, self.schedule.steps, f"loss {recent_loss:.3f}")
+                run.finished = run.step == self.schedule.steps
+                if self.dataset.held_out and (run.finished or run.step % self.schedule.eval_every == 0):
+                    self._evaluate_and_keep(record)
+                else:
+                    self._record(record, {})
+                # The processes must agree, although a signal may reach only one and their clocks differ.
+                is_due = time.monotonic() - last_save >= settings.save_every
+                signals, dues = zip(*self.cluster.gather((max(received, default=0), is_due)), strict=True)
+                if run.finished or any(signals) or dues[0]:
+                    self._save()
+                    last_save = time.monotonic()
+                if any(signals) and not run.finished:
+                    self.log(f"Stopped and saved at step {run.step:,}: pass --resume to go on.")
+                    raise (
+                        KeyboardInterrupt if max(signals) == signal.SIGINT else SystemExit(128 + max(signals))
+                    )
+
+    def _step(self, indices: np.ndarray) -> dict[str, Any]:
+        step = self.run.step + 1
+        seeds = np.random.SeedSequence([self.settings.seed, step, self.cluster.rank])
+        torch.manual_seed(int(seeds.generate_state(1)[0]))  # for dropout
+        learning_rate = self.schedule.learning_rate(step, self.settings)
+        examples = [self.dataset.train[index] for index in indices]
+        loss = float(self.trainer.step(examples, learning_rate))
+        self.run.step = step
+        self._require_sane(math.isfinite(loss), f"the loss is {loss}")
+        return {
+            "step": step,
+            "epoch": round(step / self.schedule.steps_per_epoch, 4),
+            "loss": loss,
+            "learning_rate": learning_rate,
+            "tokens": sum(len(example.tokens) for example in examples),
+        }
+
+    def _evaluate(self) -> dict[str, Any]:
+        held_out = self.dataset.held_out
+        if not self.dataset.labels:
+            return {"step": self.run.step, "loss": self.trainer.loss(held_out)}
+
+        def classify() -> dict[str, Any]:
+            logits = self.trainer.label_logits(held_out).cpu()
+            true = torch.tensor([int(example.targets[0]) for example in held_out])
+            return {
+                "step": self.run.step,
+                "loss": float(F.cross_entropy(logits, true)),
+                "accuracy": int((logits.argmax(1) == true).sum()) / len(true),
+                "pairs": count_pairs(true.tolist(), logits.argmax(1).tolist()),
+            }
+
+        return self.cluster.on_leader(classify)
+
+    def _evaluate_and_keep(self, record: dict[str, Any]) -> None:
+        run, settings, now = self.run, self.settings, self._evaluate()
+        guessing = math.log(self.trainer.objective.model.config.n_outputs)
+        limit = 5 + 2 * max(run.initial["loss"], guessing)
+        self._require_sane(now["loss"] < limit, f"the held-out loss is {now['loss']:.4g}")
+        self._record(record, now)
+        if settings.keep == "last" or not run.best or _merit(now) > _merit(run.best):
+            self._save_model()
+            run.best = now
+        elif settings.patience and not settings.max_steps:
+            patience = max(settings.patience * self.schedule.steps_per_epoch, 2 * self.schedule.eval_every)
+            run.finished |= run.step - run.best["step"] >= patience
+
+    def _record(self, record: dict[str, Any], evaluation: dict[str, Any]) -> None:
+        record |= {f"eval_{name}": evaluation[name] for name in ("loss", "accuracy") if name in evaluation}
+        self.cluster.on_leader(lambda: self.folder.append_metrics(record))
+        if evaluation:
+            accuracy = f", accuracy {evaluation['accuracy']:.1%}" if "accuracy" in evaluation else ""
+            self.log(f"Step {record['step']:,}: held-out loss {evaluation['loss']:.3f}{accuracy}")
+
+    def _save_model(self) -> None:
+        self.cluster.on_leader(lambda: self.folder.save_model(self.snapshot()))
+
+    def _save(self) -> None:
+        state = self.trainer.state()
+        self._require_sane(
+            all(tensor.sum().isfinite() for tensor in state.values()), "weights are not finite"
+        )
+        if not self.run.best:  # nothing has been evaluated, so the latest weights are the best guess
+            self._save_model()
+
+        def write() -> None:
+            self.folder.save_plot(loss_plot(self.folder.read_metrics(), self.run.best.get("step")))
+            self.folder.save_run(self.run, state)
+
+        self.cluster.on_leader(write)
+
+    def _require_sane(self, is_sane: bool, symptom: str) -> None:
+        if not is_sane:
+            raise DivergedError(
+                f"training diverged at step {self.run.step:,} ({symptom}); "
+                f"anything saved in {self.folder.name} is from before that: "
+                f"start again with a --learning-rate below {self.settings.learning_rate:g}"
+            )
+
+
+def _merit(evaluation: dict[str, Any]) -> tuple[float, float]:
+    return evaluation.get("accuracy", 0), -evaluation["loss"]
+
+
+@contextmanager
+def _deferred_signals() -> Iterator[list[int]]:
+    """Notes Ctrl-C and SIGTERM, to be acted on between steps. A second Ctrl-C stops at once."""
+    received: list[int] = []
+
+    def note(number: int, frame: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)

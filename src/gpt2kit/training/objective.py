@@ -1,0 +1,149 @@
+"""The loss of some examples under a `GPTModel`, computed without padding."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from gpt2kit.model import GPTModel, MultiHeadAttention
+from gpt2kit.training import cpu_bfloat16
+from gpt2kit.training.examples import Example
+from gpt2kit.training.head_loss import head_losses
+
+# oneDNN compiles and keeps a kernel for each new shape, so the number of rows is rounded up.
+_ROW_MULTIPLE = 16
+
+
+class Batch(NamedTuple):
+    """Examples end to end in one row. Only attention needs to know where each one starts."""
+
+    inputs: Tensor  # [rows] token ids, or [rows, emb_dim] where the frozen blocks have already run
+    positions: Tensor  # [rows]
+    grid: tuple[int, int]  # examples, and the longest one's length
+    to_grid: Tensor | None  # the row in each cell of that grid; None if the rows already fill it
+    from_grid: Tensor  # [rows], the cell of each row
+    outputs: Tensor  # the rows that have a target
+    targets: Tensor
+    counts: Tensor  # 1 for each real output, 0 for one that only rounds the number up
+
+
+def pack(examples: Sequence[Example], device: torch.device) -> Batch:
+    lengths = np.array([len(example.tokens) for example in examples])
+    ends, longest = lengths.cumsum(), int(lengths.max())
+    ragged = bool(lengths.min() < longest)
+
+    def tensor(parts: Any, rounded: bool = ragged) -> Tensor:
+        values = np.concatenate(parts)
+        values = values.astype(np.float32 if values.dtype.kind == "f" else np.int64, copy=False)
+        if rounded:
+            values = np.pad(values, [(0, -len(values) % _ROW_MULTIPLE)] + [(0, 0)] * (values.ndim - 1))
+        return torch.from_numpy(values).to(device, non_blocking=device.type == "cuda")
+
+    # Cells past an example's end repeat its last row. Attention is causal, so no real row sees them.
+    cells = [
+        np.minimum(np.arange(end - n, end - n + longest), end - 1)
+        for n, end in zip(lengths, ends, strict=True)
+    ]
+    answers = [len(example.targets) for example in examples]
+    return Batch(
+        inputs=tensor([example.tokens for example in examples]),
+        positions=tensor([np.arange(n) for n in lengths]),
+        grid=(len(examples), longest),
+        to_grid=tensor(cells, rounded=False) if ragged else None,
+        from_grid=tensor([number * longest + np.arange(n) for number, n in enumerate(lengths)]),
+        outputs=tensor([np.arange(end - n, end) for n, end in zip(answers, ends, strict=True)]),
+        targets=tensor([example.targets for example in examples]),
+        counts=tensor([np.ones(sum(answers))]),
+    )
+
+
+def count_frozen_blocks(model: GPTModel) -> int:
+    """How many blocks lie below everything that is trained."""
+    if model.tok_emb.weight.requires_grad or model.pos_emb.weight.requires_grad:
+        return 0
+    trained = [any(p.requires_grad for p in block.parameters()) for block in model.trf_blocks]
+    return [*trained, True].index(True)
+
+
+class Objective(nn.Module):
+    """Calling it gives a batch's summed loss. `dtype` is that of the matrix products alone."""
+
+    def __init__(self, model: GPTModel, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.model, self.dtype, self.n_frozen_blocks = model, dtype, count_frozen_blocks(model)
+
+    def forward(self, batch: Batch) -> Tensor:
+        if self.model.config.n_labels:
+            losses = F.cross_entropy(self.label_logits(batch), batch.targets, reduction="none")
+        else:
+            losses = head_losses(self._outputs(batch), self.model.out_head.weight, batch.targets, self.dtype)
+        return (losses * batch.counts).sum()
+
+    def label_logits(self, batch: Batch) -> Tensor:
+        return self.model.out_head(self._outputs(batch))
+
+    def train(self, mode: bool = True) -> "Objective":
+        super().train(mode)
+        if frozen := self.n_frozen_blocks:  # no dropout there, so that their output can be kept
+            self.model.drop_emb.eval()
+            self.model.trf_blocks[:frozen].eval()
+        return self
+
+    def hidden_states(self, batch: Batch, n_blocks: int | None = None) -> Tensor:
+        """[rows, emb_dim], after the first `n_blocks` (default: all)."""
+        device, is_narrow = batch.inputs.device.type, self.dtype == torch.bfloat16
+        with self._adapted(batch), torch.autocast(device, self.dtype) if is_narrow else nullcontext():
+            if batch.inputs.is_floating_point():
+                x, first = batch.inputs[None], self.n_frozen_blocks
+            else:
+                x, first = self.model.embed(batch.inputs[None], batch.positions[None]), 0
+            for block in list(self.model.trf_blocks)[first:n_blocks]:
+                x = block(x)
+        return x.squeeze(0)
+
+    def _outputs(self, batch: Batch) -> Tensor:
+        return self.model.final_norm(self.hidden_states(batch).index_select(0, batch.outputs))
+
+    @contextmanager
+    def _adapted(self, batch: Batch) -> Iterator[None]:
+        """Fits the model to this batch and device for one pass, and leaves it as it was."""
+        model, on_cpu = self.model, batch.inputs.is_cpu
+        stands_in = on_cpu and self.dtype == torch.bfloat16
+        with ExitStack() as stack:
+
+            def assign(layer: nn.Module, name: str, value: object) -> None:
+                if name in vars(layer):
+                    stack.callback(setattr, layer, name, vars(layer)[name])
+                else:
+                    stack.callback(delattr, layer, name)
+                setattr(layer, name, value)
+
+            for layer in model.trf_blocks.modules():
+                if isinstance(layer, MultiHeadAttention):
+                    attend = partial(cpu_bfloat16.attend, layer.dropout) if stands_in else layer.attend
+                    assign(layer, "attend", partial(_attend_apart, attend, batch))
+                elif stands_in and type(layer) is nn.Linear:
+                    assign(layer, "forward", partial(cpu_bfloat16.linear, layer))
+            if on_cpu and model.out_head.weight is model.tok_emb.weight:
+                assign(model.tok_emb, "sparse", True)  # its few rows are added into the head's gradient
+            yield
+
+
+def _attend_apart(attend: Callable[..., Tensor], batch: Batch, *queries_keys_values: Tensor) -> Tensor:
+    """Runs attention on a grid with a line for each example. In and out: [1, heads, rows, head_dim]."""
+
+    def spread(x: Tensor) -> Tensor:  # [examples, heads, longest, head_dim]
+        rows = x.squeeze(0).transpose(0, 1)
+        if batch.to_grid is not None:
+            rows = rows.index_select(0, batch.to_grid)
+        return rows.unflatten(0, batch.grid).transpose(1, 2)
+
+    rows = attend(*map(spread, queries_keys_values)).transpose(1, 2).flatten(0, 1)
+    if batch.to_grid is not None:
+        rows = rows.index_select(0, batch.from_grid)
+    return rows.transpose(0, 1)[None]
