@@ -1,0 +1,40 @@
+"""One class per runtime, each imported in that runtime's own environment. Only NumPy is common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+TEMPERATURE = 0.8
+TOP_K = 50
+
+
+class Generated(NamedTuple):
+    texts: list[str]
+    tokens: int | None  # in all; None where a stream does not tell
+    first_token_at: float | None = None  # by time.perf_counter
+
+
+class Adapter(ABC):
+    """Every call starts from an empty cache, and takes and gives text, so that tokenising is timed."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """The version, and the instruction set as the runtime itself reports it."""
+
+    @abstractmethod
+    def generate(self, prompts: list[str], new_tokens: int, seed: int) -> Generated:
+        """Sample exactly `new_tokens` for each prompt, all at once. The prompts are equally long."""
+
+    def stream(self, prompt: str, new_tokens: int, seed: int) -> Generated:
+        """The same for one prompt, always with `first_token_at`."""
+        return self.generate([prompt], new_tokens, seed)
+
+    @abstractmethod
+    def score(self, text: str) -> Sequence[float] | np.ndarray:
+        """The log-probability of each token after the first."""
+
+    @abstractmethod
+    def logits(self, tokens: list[int]) -> np.ndarray:
+        """[tokens, vocabulary], for measuring quality. Not timed."""

@@ -1,0 +1,42 @@
+"""CTranslate2, with the tokenizers library."""
+
+import os
+from pathlib import Path
+from time import perf_counter
+
+import ctranslate2
+import numpy as np
+from tokenizers import Tokenizer
+
+from benchmarks.compare.adapters import TEMPERATURE, TOP_K, Adapter, Generated
+
+
+class Runtime(Adapter):
+    def __init__(self, source: str, threads: int, compute_type: str) -> None:
+        self.tokenizer = Tokenizer.from_file(str(Path(source) / "tokenizer.json"))
+        self.generator = ctranslate2.Generator(source, compute_type=compute_type, intra_threads=threads)
+
+    def describe(self) -> str:
+        return f"CTranslate2 {ctranslate2.__version__}, {os.environ.get('CT2_FORCE_CPU_ISA', 'native')}"
+
+    def generate(self, prompts: list[str], new_tokens: int, seed: int) -> Generated:
+        ctranslate2.set_random_seed(seed)
+        times: list[float] = []
+        results = self.generator.generate_batch(
+            [self.tokenizer.encode(prompt).tokens for prompt in prompts],
+            max_length=new_tokens,
+            end_token=[],
+            include_prompt_in_result=False,  # or the prompt is read a token at a time
+            sampling_topk=TOP_K,
+            sampling_temperature=TEMPERATURE,
+            callback=(lambda _: times.append(perf_counter())) if len(prompts) == 1 else None,
+        )
+        outputs = [result.sequences_ids[0] for result in results]
+        texts = [self.tokenizer.decode(output) for output in outputs]
+        return Generated(texts, sum(map(len, outputs)), min(times, default=None))
+
+    def score(self, text: str) -> list[float]:
+        return self.generator.score_batch([self.tokenizer.encode(text).tokens])[0].log_probs
+
+    def logits(self, tokens: list[int]) -> np.ndarray:
+        return np.array(self.generator.forward_batch([tokens]))[0]

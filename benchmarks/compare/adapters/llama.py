@@ -1,0 +1,107 @@
+"""llama.cpp through its C interface: `Llama` cannot batch, and adds Python to every token.
+
+Run as a module, with SOURCE DESTINATION TYPE, it is llama.cpp's quantiser.
+"""
+
+import ctypes
+import os
+import sys
+from time import perf_counter
+
+import llama_cpp as api
+import numpy as np
+from llama_cpp._internals import LlamaBatch, LlamaContext, LlamaModel, LlamaSampler
+from llama_cpp._logger import set_verbose
+
+from benchmarks.compare.adapters import TEMPERATURE, TOP_K, Adapter, Generated
+from benchmarks.compare.adapters.probabilities import token_logprobs
+
+_WINDOW = 1024
+_BATCH_ROOM = 256  # per sequence: the least that llama.cpp allots
+
+
+class Runtime(Adapter):
+    def __init__(self, source: str, threads: int, flash_attention: bool) -> None:
+        set_verbose(False)
+        api.llama_backend_init()
+        params = api.llama_model_default_params()
+        params.n_gpu_layers = 0
+        self.model = LlamaModel(path_model=source, params=params, verbose=False)
+        self.threads, self.flash_attention = threads, flash_attention
+        self.batch = LlamaBatch(n_tokens=_WINDOW, embd=0, n_seq_max=1)
+        self.contexts: dict[int, LlamaContext] = {}
+
+    def describe(self) -> str:
+        features = api.llama_print_system_info().decode().removeprefix("CPU :").split("|")
+        vectors = [name.split()[0] for name in features if any(isa in name for isa in ("AVX", "AMX", "NEON"))]
+        return f"llama-cpp-python {api.__version__}, {' '.join(vectors)}"
+
+    def _empty_context(self, sequences: int) -> LlamaContext:
+        if sequences not in self.contexts:
+            params = api.llama_context_default_params()
+            params.n_ctx = max(_WINDOW, sequences * _BATCH_ROOM)
+            params.n_batch, params.n_seq_max = _WINDOW, sequences
+            params.n_threads = params.n_threads_batch = self.threads
+            params.flash_attn_type = int(self.flash_attention)
+            self.contexts[sequences] = LlamaContext(model=self.model, params=params, verbose=False)
+        context = self.contexts[sequences]
+        api.llama_memory_clear(context.memory, False)
+        return context
+
+    def _encode(self, text: str) -> list[int]:
+        return self.model.tokenize(text.encode(), add_bos=False, special=True)
+
+    def _decode(self, tokens: list[int]) -> str:
+        buffer = ctypes.create_string_buffer(256 * len(tokens))
+        ids = (api.llama_token * len(tokens))(*tokens)
+        size = api.llama_detokenize(self.model.vocab, ids, len(ids), buffer, len(buffer), False, True)
+        return buffer[:size].decode(errors="replace")  # type: ignore[union-attr]
+
+    def generate(self, prompts: list[str], new_tokens: int, seed: int) -> Generated:
+        context, sampler = self._empty_context(len(prompts)), LlamaSampler()
+        sampler.add_top_k(TOP_K)
+        sampler.add_temp(TEMPERATURE)
+        sampler.add_dist(seed)
+        self.batch.reset()
+        lengths = []
+        for sequence, prompt in enumerate(prompts):
+            tokens = self._encode(prompt)
+            self.batch.add_sequence(tokens, sequence, logits_all=False)
+            lengths.append(len(tokens))
+        context.decode(self.batch)
+        outputs = [[sampler.sample(context, int(end) - 1)] for end in np.cumsum(lengths)]
+        first_token_at = perf_counter()
+
+        step = self.batch.batch
+        step.n_tokens = len(prompts)
+        for sequence, length in enumerate(lengths):
+            step.seq_id[sequence][0], step.pos[sequence], step.logits[sequence] = sequence, length - 1, True
+        for _ in range(new_tokens - 1):
+            for sequence, output in enumerate(outputs):
+                step.token[sequence] = output[-1]
+                step.pos[sequence] += 1
+            context.decode(self.batch)
+            for sequence, output in enumerate(outputs):
+                output.append(sampler.sample(context, sequence))
+        return Generated([self._decode(output) for output in outputs], sum(map(len, outputs)), first_token_at)
+
+    def score(self, text: str) -> np.ndarray:
+        tokens = self._encode(text)
+        return token_logprobs(self.logits(tokens), tokens, self.threads)
+
+    def logits(self, tokens: list[int]) -> np.ndarray:
+        context = self._empty_context(1)
+        self.batch.set_batch(tokens, n_past=0, logits_all=True)
+        context.decode(self.batch)
+        return np.ctypeslib.as_array(context.get_logits(), (len(tokens), self.model.n_vocab()))
+
+
+def quantise(source: str, destination: str, kind: str) -> int:
+    api.llama_backend_init()
+    params = api.llama_model_quantize_default_params()
+    params.ftype = getattr(api, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    return api.llama_model_quantize(os.fsencode(source), os.fsencode(destination), ctypes.byref(params))
+
+
+if __name__ == "__main__":
+    sys.exit(quantise(*sys.argv[1:]))
