@@ -1,0 +1,145 @@
+"""The comparison's own logic: figures, classes, turns and workers. No peer is installed for this."""
+
+import os
+import sys
+from itertools import repeat
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from benchmarks.compare.__main__ import choose_runtimes, entrants
+from benchmarks.compare.adapters.probabilities import compare_logits, token_logprobs
+from benchmarks.compare.chart import draw
+from benchmarks.compare.environments import BenchmarkError
+from benchmarks.compare.report import markdown
+from benchmarks.compare.results import classes_of, read_results, write_json
+from benchmarks.compare.timing import take_turns
+from benchmarks.compare.workers import Worker
+
+
+def runtime(kl, perplexity_ratio):
+    window = {"kl": kl, "same_top": 1, "perplexity": 20, "perplexity_ratio": perplexity_ratio}
+    return {"description": "1.0", "quality": {"prose": window, "code": window}}
+
+
+def runs(*seconds):
+    return [{"seconds": value} for value in seconds]
+
+
+RESULTS = {
+    "format_version": 1,
+    "model": "124M",
+    "isa": "native",
+    "threads": 2,
+    "rounds": 3,
+    "date": "2027-01-01",
+    "processor": "a processor",
+    "prose": "a text",
+    "runtimes": {
+        "gpt2kit-float32": runtime(0, 1),
+        "gpt2kit-int8": runtime(0.002, 1),
+        "llama-F16": runtime(0.00002, 1),
+        "llama-Q8_0": runtime(0.04, 1.05),
+        "openvino-float32": runtime(0, 1),
+        "ctranslate2-int8": runtime(1.5, 4),
+    },
+    "rows": {
+        "generate": {
+            "gpt2kit-float32": runs(9, 0.4, 0.5, 3),
+            "gpt2kit-int8": runs(9, 0.5, 0.5, 0.5),
+            "llama-F16": runs(1, 1.1, 1.1, 1.1),
+            "llama-Q8_0": runs(1, 0.8, 0.8, 0.8),
+            "openvino-float32": runs(2),
+            "ctranslate2-int8": runs(0.1),
+        }
+    },
+}
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(st.integers(2, 40), st.integers(2, 300), st.integers(1, 3))
+def test_figures_from_logits_equal_torchs(length, vocabulary, threads):
+    random = np.random.default_rng(length)
+    logits, reference = random.normal(-100, 3, (2, length, vocabulary)).astype(np.float32)
+    tokens = random.integers(vocabulary, size=length).tolist()
+    own, true = (torch.tensor(values[:-1]).double().log_softmax(1) for values in (logits, reference))
+    targets = torch.tensor(tokens[1:])
+    loss, true_loss = (torch.nn.functional.nll_loss(values, targets) for values in (own, true))
+
+    assert compare_logits(logits, reference, tokens) == pytest.approx(
+        {
+            "kl": torch.nn.functional.kl_div(own, true, reduction="batchmean", log_target=True).item(),
+            "same_top": (own.argmax(1) == true.argmax(1)).double().mean().item(),
+            "perplexity": loss.exp().item(),
+            "perplexity_ratio": (loss - true_loss).exp().item(),
+        }
+    )
+    expected = own.gather(1, targets[:, None])[:, 0]
+    np.testing.assert_allclose(token_logprobs(logits, tokens, threads), expected, atol=1e-4)
+
+
+def test_each_precision_is_held_against_the_fastest_peer_of_its_class():
+    text = markdown(RESULTS)
+    assert "| gpt2kit-float32 | llama-F16 | 2.20x | 2x, met |" in text
+    assert "| gpt2kit-int8 | llama-Q8_0 | 1.60x | 2x, **missed** |" in text
+    assert "| gpt2kit-float32 | exact | 256 |" in text
+    assert "| ctranslate2-int8 | not usable | 1,280† |" in text
+
+
+@pytest.mark.parametrize(
+    ("change", "target"), [({"model": "355M"}, "1.8x, met"), ({"isa": "avx2"}, "1x, met")]
+)
+def test_targets_follow_the_model_and_instruction_set(change, target):
+    assert f"| llama-F16 | 2.20x | {target} |" in markdown(RESULTS | change)
+
+
+def test_only_peers_near_the_lead_of_a_class_are_repeated():
+    seconds = {
+        "gpt2kit-int8": 9,
+        "llama-F16": 2,
+        "openvino-float32": 2.6,
+        "llama-Q8_0": 1,
+        "ctranslate2-int8": 0.1,
+    }
+
+    def counts(classes):
+        done = take_turns(list(seconds), repeat(lambda name: {"seconds": seconds[name]}), 5, classes)
+        return [len(done[name]) for name in seconds]
+
+    assert counts(classes_of(RESULTS)) == [6, 6, 2, 6, 1]
+    assert counts(None) == [6] * 5
+
+
+def test_earlier_speeds_choose_peers_by_their_present_class():
+    classes = classes_of(RESULTS)
+    assert "openvino-float32" not in entrants("generate", classes, RESULTS)
+    assert "openvino-float32" in entrants("generate", classes | {"llama-F16": "usable"}, RESULTS)
+    assert entrants("score", classes, RESULTS) == list(classes)
+
+
+def test_the_chart_leaves_out_what_is_not_usable():
+    panel = draw(RESULTS).axes[0]
+    assert [round(bar.get_width()) for bar in panel.patches] == [256, 116, 64, 256, 160]
+
+
+def test_mistakes_are_named(tmp_path):
+    with pytest.raises(BenchmarkError, match="no runtime matches 'lama'"):
+        choose_runtimes(["gpt2kit*", "lama"], "native")
+    write_json(tmp_path / "newer.json", RESULTS | {"format_version": 2})
+    with pytest.raises(BenchmarkError, match="not written by this version"):
+        read_results(tmp_path / "newer.json")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="the comparison does not run on Windows")
+def test_a_worker_is_suspended_between_turns_and_its_failure_is_shown():
+    worker = Worker("echo", [sys.executable, "-uc", "print(input()); input(); exit('out of luck')"], {})
+    try:
+        assert worker.ask("first", seed=1) == ["first", {"seed": 1}]
+        assert os.WIFSTOPPED(os.waitpid(worker.process.pid, os.WUNTRACED)[1])
+        with pytest.raises(BenchmarkError, match="echo ended with 1:\nout of luck"):
+            worker.ask("second")
+    finally:
+        worker.close()
