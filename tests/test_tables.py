@@ -135,6 +135,11 @@ def test_stray_quotes_swallow_no_rows(save):
     assert cells(table) == [["ham", '"Keep going'], ["spam", "Win"], ["ham", 'He is 6"']]
 
 
+def test_a_quoted_cell_may_hold_tabs_and_lines(save):
+    rows = [["ham", "a\tb\nc"], ["spam", "d"]]
+    assert cells(read_table(save(as_csv([["label", "text"], *rows], delimiter="\t")), ["text"])) == rows
+
+
 def test_sms_spam_collection(data):
     lines = (data / "SMSSpamCollection.tsv").read_text(encoding="utf-8").rstrip("\n").split("\n")
     table = read_table(data / "SMSSpamCollection.tsv", ["text", "label"])

@@ -81,6 +81,10 @@ def test_lines_keep_their_numbers(run):
     assert [(row["row"], row["n_words"]) for row in rows] == [(1, 5), (3, 5)]
 
 
+def test_no_break_spaces_are_pointed_out(run):
+    assert run("score", "a.txt", "It\xa0is\xa0so")[2].startswith("No-break spaces (2)")
+
+
 def test_json_has_no_infinity(run):
     assert json.loads(run("score", "a.txt", "涧" * 40, "--json")[1])["word_perplexity"] is None
 

@@ -65,6 +65,9 @@ def score(
     filled = [text for text in texts if text.strip()]
     if not filled:
         raise DataError(f"nothing to score: {name_of(file)} has no text" + f" in {column!r}" * bool(table))
+    if count := sum(text.count("\xa0") for text in filled):
+        # They look like spaces, but are other tokens and far more surprising.
+        print(f"No-break spaces ({count:,}) are scored as they are, not as plain spaces", file=sys.stderr)
 
     lm = gpt2kit.load(model, precision, device, engine, threads, n_heads=n_heads, tokenizer=tokenizer)
     if table:

@@ -42,6 +42,8 @@ def evaluate(
     contexts, last_words = (tokenizer.encode_batch(side) for side in zip(*pairs, strict=True))
     passages = list(map(Passage, contexts, last_words))
     correct, logprob = 0, 0.0
+    if progress:
+        progress(0, len(pairs))
     for done, (word, scores) in enumerate(zip(last_words, predict(engine, passages, top=1), strict=True), 1):
         correct += scores.top_ids[:, 0].tolist() == word
         logprob += float(scores.logprobs.sum())

@@ -86,12 +86,15 @@ def _choose_separator(text: str, names: set[str]) -> str:
 def _split(name: str, text: str, separator: str) -> list[_Record]:
     """Quotes follow CSV's rules. Files with tabs or one column often have none, and then quotes are text."""
     quoting_is_optional = separator in ("\t", _ONE_COLUMN)
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
+    lines = text.split("\n")
+    reader = csv.reader(
+        (f"{row}\n" for row in lines), delimiter=separator, skipinitialspace=True, strict=True
+    )
     records, line = [], 1
     try:
         for cells in reader:
-            if quoting_is_optional and any("\n" in cell and separator in cell for cell in cells):
-                raise csv.Error  # a stray quote has swallowed other rows
+            if separator == "\t" and _are_whole_rows(lines[line - 1 : reader.line_num], len(cells)):
+                raise csv.Error  # a stray quote has swallowed them
             records.append(_record(line, cells))
             line = reader.line_num + 1
     except csv.Error:
@@ -99,8 +102,13 @@ def _split(name: str, text: str, separator: str) -> list[_Record]:
             raise line_error(
                 name, line, 'a quoted cell does not end with its quote: close it, and write "" for one inside'
             ) from None
-        return [_record(line, row.split(separator)) for line, row in enumerate(text.split("\n"), 1)]
+        return [_record(line, row.split(separator)) for line, row in enumerate(lines, 1)]
     return records
+
+
+def _are_whole_rows(lines: list[str], width: int) -> bool:
+    """Whether the several lines of one quoted row would each do as a row."""
+    return len(lines) > 1 and width > 1 and all(line.count("\t") == width - 1 for line in lines if line)
 
 
 def _record(line: int, cells: list[str]) -> _Record:
