@@ -1,0 +1,43 @@
+"""What the one served model is called, and what `/v1/models` says of it."""
+
+import os
+import time
+from pathlib import Path
+
+from gpt2kit.checkpoints import Checkpoint
+from gpt2kit.checkpoints.sources import REPOSITORIES
+from gpt2kit.server.errors import ApiError, quoted
+
+
+class ModelCard:
+    def __init__(self, checkpoint: Checkpoint, name: str | None = None) -> None:
+        source = checkpoint.name
+        path = Path(os.path.abspath(os.path.expanduser(source)))  # noqa: PTH100, PTH111 (links keep their names)
+        is_path = os.path.exists(path) or os.path.exists(f"{path}.index")  # noqa: PTH110 (never raises)
+        self.name = name or (path.name if is_path else source)  # clients need not learn where files are kept
+        self._names = {self.name.lower(), source.lower()}
+        if not is_path:
+            repository = REPOSITORIES.get(source.lower(), source.lower())
+            self._names |= {
+                repository,
+                *(size for size, known in REPOSITORIES.items() if known == repository),
+            }
+
+        self.task = (
+            "classify" if checkpoint.config.n_labels else "instruct" if checkpoint.template else "text"
+        )
+        self.body = {
+            "id": self.name,
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": "gpt2kit",
+            "task": self.task,
+            "context_length": checkpoint.config.context_length,
+            "labels": checkpoint.labels,
+        }
+
+    def check(self, name: str) -> None:
+        """A request's model is only ever compared, never opened."""
+        if name and name.lower() not in self._names:
+            message = f"this server runs {self.name!r}, not {quoted(name)}: ask for that, or leave model out"
+            raise ApiError(404, message, "model", "model_not_found")

@@ -1,0 +1,86 @@
+"""A sequence's progress, in the shape of OpenAI's `choices`."""
+
+from typing import Any
+
+from gpt2kit.generation.sequence import Logprob
+from gpt2kit.generation.text import TextStream
+from gpt2kit.server.scheduler import Update
+from gpt2kit.server.schema import CompletionBody
+from gpt2kit.tokenizer import Tokenizer
+
+
+class TokenNames(dict[int, str]):
+    """Each token's text. Part of a character is spelled as OpenAI spells it: `bytes:\\xf0\\x9f`."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+
+    def __missing__(self, token: int) -> str:
+        if token >= self.tokenizer.vocab_size:  # a padded vocabulary's, among a prompt token's alternatives
+            return f"token_id:{token}"
+        spelled = self.tokenizer.token_bytes(token)
+        try:
+            self[token] = spelled.decode()
+        except UnicodeDecodeError:
+            self[token] = "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelled)
+        return self[token]
+
+
+class ChoiceWriter:
+    """Turns one choice's updates, in order, into parts that join to the whole choice."""
+
+    def __init__(self, prompt: list[int], body: CompletionBody, names: TokenNames) -> None:
+        self._prompt, self._body, self._names = prompt, body, names
+        self._is_first = True
+        self._text, self._offset = TextStream(()), 0
+
+    def write(self, update: Update) -> dict[str, Any]:
+        body, is_first, self._is_first = self._body, self._is_first, False
+        choice: dict[str, Any] = {
+            "text": update.text,
+            "index": update.choice,
+            "logprobs": None,
+            "finish_reason": update.finish_reason,
+        }
+        if body.echo and is_first:
+            choice["text"] = self._names.tokenizer.decode(self._prompt) + update.text
+        if body.logprobs is not None:
+            choice["logprobs"] = self._logprobs(update, is_first)
+        if body.return_token_ids:
+            choice["token_ids"] = update.tokens
+            if is_first:
+                choice["prompt_token_ids"] = self._prompt
+        return choice
+
+    def _logprobs(self, update: Update, is_first: bool) -> dict[str, list[Any]]:
+        entries: list[Logprob | None] = list(update.logprobs)
+        tokens, offsets = [entry.token for entry in update.logprobs], []
+        if is_first:
+            offsets = self._offsets(self._prompt)
+            self._offset += len(self._text.feed(b"", final=True))
+        if is_first and self._body.echo:
+            entries = [None, *(update.prompt_logprobs or ()), *entries]  # nothing predicts the first token
+            tokens, offsets = self._prompt + tokens, offsets + self._offsets(tokens)
+        else:
+            offsets = self._offsets(tokens)
+
+        names = self._names
+        # The token itself comes last, so that it has the very number that `token_logprobs` has.
+        tops = [entry and [*entry.top, (entry.token, entry.logprob)] for entry in entries]
+        table: dict[str, list[Any]] = {
+            "tokens": [names[token] for token in tokens],
+            "token_logprobs": [entry and entry.logprob for entry in entries],
+            "top_logprobs": [top and {names[token]: logprob for token, logprob in top} for top in tops],
+            "text_offset": offsets,
+        }
+        if self._body.return_token_ids:
+            table["top_token_ids"] = [top and {names[token]: token for token, _ in top} for top in tops]
+        return table
+
+    def _offsets(self, tokens: list[int]) -> list[int]:
+        """How many whole characters of prompt and completion lie before each of the next tokens."""
+        offsets = []
+        for token in tokens:
+            offsets.append(self._offset)
+            self._offset += len(self._text.feed(self._names.tokenizer.token_bytes(token)))
+        return offsets

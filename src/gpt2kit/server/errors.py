@@ -1,0 +1,48 @@
+"""Refusals and failures, in OpenAI's error shape."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from starlette.responses import Response
+
+from gpt2kit.errors import ArgumentError, Error
+from gpt2kit.server.encoding import json_response
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+_log = logging.getLogger("gpt2kit.server")
+
+
+class ApiError(Error):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status, self.headers = status, headers
+        kind = _TYPES.get(status, "invalid_request_error")
+        self.body: dict[str, Any] = {
+            "error": {"message": message, "type": kind, "param": param, "code": code}
+        }
+
+    def response(self) -> Response:
+        return json_response(self.body, self.status, self.headers)
+
+
+def as_api_error(error: Exception) -> ApiError:
+    """What to tell the client. A fault that is not the request's is logged, and its details stay here."""
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, ArgumentError):
+        return ApiError(400, str(error))
+    _log.error("a request failed: %s", error, exc_info=None if isinstance(error, Error) else error)
+    return ApiError(500, "the server could not finish this request: its log has the cause")
+
+
+def quoted(text: str) -> str:
+    """A client's own words, short enough for a message."""
+    return repr(text if len(text) <= 80 else text[:80] + "...")

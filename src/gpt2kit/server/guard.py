@@ -1,0 +1,72 @@
+"""Who may talk to the server: by the name they call it, the page they come from and the key they hold."""
+
+import hmac
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from gpt2kit.errors import ArgumentError
+from gpt2kit.server.errors import ApiError, quoted
+
+KEY_VARIABLE = "GPT2KIT_API_KEY"
+_LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
+
+
+def host_name(host: str) -> str:
+    """The name alone, from an address, a `Host` header or a URL; empty if it is none of them."""
+    if host.count(":") > 1 and not {"[", "/"} & set(host):
+        host = f"[{host}]"
+    try:
+        return (urlsplit(host if "://" in host else f"//{host}").hostname or "").removesuffix(".")
+    except ValueError:
+        return ""
+
+
+@dataclass(frozen=True)
+class Access:
+    api_key: str | None = field(default=None, repr=False)
+    allowed_hosts: Collection[str] = ()  # besides loopback and the address that a request came to
+
+    def __post_init__(self) -> None:
+        if self.api_key and not (self.api_key.isascii() and self.api_key.isprintable()):
+            raise ArgumentError(f"{KEY_VARIABLE} has to fit in a header: use printable ASCII only")
+        if isinstance(self.allowed_hosts, str):
+            raise ArgumentError("allowed_hosts must be a list of names")
+        for host in self.allowed_hosts:
+            if host == "*" and not self.api_key:
+                raise ArgumentError(f"allowing every host needs an API key: set {KEY_VARIABLE}")
+            if host != "*" and (not host_name(host) or {"*", ",", " "} & set(host)):
+                raise ArgumentError(f"{quoted(host)} is not a host name: give each name on its own, or *")
+
+
+class Guard:
+    """Middleware. `public_paths` need no key."""
+
+    def __init__(self, app: ASGIApp, access: Access, public_paths: Collection[str]) -> None:
+        self._app, self._key, self._public_paths = app, (access.api_key or "").encode(), public_paths
+        self._hosts = {*_LOOPBACK_NAMES, *map(host_name, access.allowed_hosts)}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = None if scope["type"] == "lifespan" else self._refusal(scope)
+        await (refusal.response() if refusal else self._app)(scope, receive, send)
+
+    def _refusal(self, scope: Scope) -> ApiError | None:
+        headers = Headers(scope=scope)
+        # A site that points its own name at this address would otherwise count as the same origin.
+        host, (address, _) = headers.get("host", ""), scope.get("server") or (None, None)
+        if not ("*" in self._hosts or (name := host_name(host)) in self._hosts or name == address):
+            message = f"this server does not answer to the host {quoted(host)}: add it with --allowed-host"
+            return ApiError(400, message, code="host_not_allowed")
+        if "origin" in headers and headers["origin"].partition("://")[2].lower() != host.lower():
+            return ApiError(
+                403, "pages from another origin may not call this server", code="origin_not_allowed"
+            )
+        if self._key and scope["path"] not in self._public_paths:
+            scheme, _, key = headers.get("authorization", "").partition(" ")
+            if scheme.lower() != "bearer" or not hmac.compare_digest(key.strip().encode(), self._key):
+                message = "the API key is missing or wrong: send the header Authorization: Bearer KEY"
+                return ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+        return None

@@ -1,0 +1,49 @@
+"""How much one request, and all of them together, may ask for."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+
+from gpt2kit.errors import check_integer
+from gpt2kit.server.errors import ApiError
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_body_bytes: int = 2**20
+    max_body_seconds: int = 30  # so that a stalled upload cannot hold up a shutdown
+    max_choices: int = 128  # in one request: prompts times n, or texts to classify
+    max_tokens: int = 4096
+    max_logprobs: int = 1_000_000  # numbers in one answer
+    max_queue: int = 512  # choices of all unfinished requests, running or waiting
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            check_integer(name, value, 1)
+
+
+def check_limit(count: int, limit: int, what: str, param: str) -> None:
+    if count > limit:
+        raise ApiError(400, f"{what} is over the limit of {limit:,}: ask for fewer", param)
+
+
+class Places:
+    """The queue's length. Only the event loop touches it."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits, self.taken = limits, 0
+
+    @contextmanager
+    def hold(self, count: int, what: str, param: str) -> Iterator[None]:
+        # A request that is larger than the whole queue would be told to retry for ever.
+        check_limit(count, min(self._limits.max_choices, self._limits.max_queue), what, param)
+        if self.taken + count > self._limits.max_queue:
+            message = (
+                f"the queue of {self._limits.max_queue:,} has no room for this request: try again shortly"
+            )
+            raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
+        self.taken += count
+        try:
+            yield
+        finally:
+            self.taken -= count

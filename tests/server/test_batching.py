@@ -1,0 +1,153 @@
+"""Requests that share the batch. Some tests watch the engine's calls, and hold or fail them."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from random import Random
+
+import openai
+import pytest
+import torch
+from support import save_tiny_model, tiny_oracle
+
+import gpt2kit
+from gpt2kit.server import Limits
+
+ENDLESS = {"prompt": "a", "max_tokens": 10**9, "ignore_eos": True}
+ROOMY = Limits(max_tokens=10**9)
+
+
+class Watched:
+    """An engine that shows `before` the runs of each call."""
+
+    def __init__(self, engine):
+        self._engine, self.before = engine, lambda runs: None
+
+    def __getattr__(self, name):
+        return getattr(self._engine, name)
+
+    def logits(self, runs, vocabulary=None):
+        self.before(runs)
+        return self._engine.logits(runs, vocabulary)
+
+
+def watched(lm):
+    return gpt2kit.LanguageModel(lm.checkpoint, Watched(lm.engine), draft=False)
+
+
+def test_each_answer_equals_the_same_request_alone(served, lm):
+    def check(seed):
+        random = Random(seed)
+        prompt = [random.randrange(50000) for _ in range(random.randint(1, 64))]
+        options = {"seed": seed, "temperature": random.choice([0, 0.8]), "top_p": random.choice([0.5, 1])}
+        count = random.randint(0, 40)
+        assert (
+            served.choice(prompt=prompt, max_tokens=count, **options)["text"]
+            == lm.generate(prompt, count, **options).text
+        )
+
+    with ThreadPoolExecutor(24) as pool:
+        assert len(list(pool.map(check, range(48)))) == 48
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_request_joins_a_running_one_and_a_dropped_one_leaves(serve, lm, stream):
+    model, widths = watched(lm), []
+    server = serve(model, limits=ROOMY)
+    is_running = threading.Event()
+    model.engine.before = lambda runs: (widths.append(len(runs)), is_running.set())
+    with server.send_raw(json.dumps(ENDLESS | {"stream": stream, "n": 2}).encode()):
+        assert is_running.wait(60)
+        assert server.choice(prompt="b", seed=1)["text"] == lm.generate("b", 16, seed=1).text
+        assert widths.count(3) == 16
+    server.wait_for_queue(0)
+    server.choice(prompt="b", max_tokens=3, ignore_eos=True)
+    assert widths[-3:] == [1, 1, 1]
+
+
+def test_a_long_prompt_is_read_in_parts_between_the_others_tokens(serve, tmp_path):
+    lm = gpt2kit.load(save_tiny_model(tmp_path, n_positions=1024), engine="numba", threads=1)
+    model, calls, long = watched(lm), [], list(range(1000))
+    server = serve(model, limits=ROOMY)
+    with server.send_raw(json.dumps(ENDLESS | {"stream": True}).encode()) as connection:
+        connection.recv(1)
+        model.engine.before = lambda runs: calls.append(
+            [len(run.tokens) if run.cache.capacity == 1003 else 0 for run in runs]
+        )
+        assert server.choice(prompt=long, max_tokens=4, temperature=0)["text"] == lm.generate(long, 4).text
+    waited = longest_wait = 0
+    for call in calls:  # a zero is a token for the stream
+        longest_wait = max(longest_wait, waited := waited + sum(call))
+        waited *= 0 not in call
+    assert sum(map(sum, calls)) == 1003
+    assert longest_wait <= 129
+
+
+def test_a_full_queue_answers_429_until_a_place_is_free(serve, lm):
+    server = serve(lm, name="tiny", limits=Limits(max_tokens=10**9, max_queue=3))
+    with server.send_raw(json.dumps(ENDLESS | {"n": 2}).encode()):
+        server.wait_for_queue(2)
+        with pytest.raises(openai.RateLimitError) as caught:
+            server.client().completions.create(model="tiny", prompt="a", n=2)
+        assert caught.value.response.headers["retry-after"] == "1"
+        assert server.post(prompt="a").status_code == 200
+        assert server.post(prompt="a", n=4).status_code == 400  # it could never fit
+    server.wait_for_queue(0)
+    assert server.post(prompt="a", n=3).status_code == 200
+
+
+@pytest.fixture(scope="module")
+def damaged(tmp_path_factory):
+    """A model whose logits are NaN from position 50 on."""
+    folder, oracle = save_tiny_model(tmp_path_factory.mktemp("damaged")), tiny_oracle()
+    with torch.no_grad():
+        oracle.transformer.wpe.weight[50] = torch.nan
+    oracle.save_pretrained(folder)
+    return gpt2kit.load(folder, engine="numba", threads=1)
+
+
+@pytest.mark.parametrize("seed", [None, 4])
+def test_a_failed_request_leaves_the_others_running(serve, damaged, lm, caplog, seed):
+    model, widths, half_way, go_on = watched(damaged), [], threading.Event(), threading.Event()
+    server = serve(model, name="tiny")
+
+    def hold_the_tenth_step(runs):
+        widths.append(len(runs))
+        if len(widths) == 10:
+            half_way.set()
+            go_on.wait(60)
+
+    def stream():
+        fields = {"prompt": [64], "max_tokens": 45, "seed": seed, "logprobs": 0}
+        parts = server.client().completions.create(
+            model="tiny", stream=True, extra_body={"return_token_ids": True}, **fields
+        )
+        return [part.choices[0] for part in parts]
+
+    model.engine.before = hold_the_tenth_step
+    with ThreadPoolExecutor(2) as pool:
+        innocent = pool.submit(stream)
+        assert half_way.wait(60)
+        guilty = pool.submit(server.post, prompt=" secret" * 48)
+        server.wait_for_queue(2)
+        go_on.set()
+        assert (guilty.result().status_code, guilty.result().json()["error"]["type"]) == (500, "server_error")
+        parts = innocent.result()
+    assert 2 in widths, "they must have shared a step"
+
+    # Each token was drawn after the very tokens that the client got before it.
+    tokens = [token for part in parts for token in part.token_ids]
+    expected = torch.from_numpy(lm.logits([64, *tokens[:-1]])).log_softmax(-1)[range(45), tokens]
+    logprobs = [logprob for part in parts for logprob in part.logprobs.token_logprobs]
+    assert logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+    assert "NaN" in caplog.text and "secret" not in caplog.text
+    assert server.post(prompt="a").status_code == 200
+
+
+def test_a_failure_in_mid_stream_reaches_the_client_as_an_error(serve, damaged):
+    server = serve(damaged, name="tiny")
+    parts = server.client().completions.create(model="tiny", prompt="a", max_tokens=60, seed=1, stream=True)
+    assert next(parts).choices[0].text
+    with pytest.raises(openai.APIError, match="could not finish"):
+        list(parts)
+    server.wait_for_queue(0)
