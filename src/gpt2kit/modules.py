@@ -96,28 +96,30 @@ def checkpoint_of(module: nn.Module, tokenizer: Source | Tokenizer | None = None
 
 def _settings(module: nn.Module, weights: Weights) -> dict[str, Any]:
     """What tensors do not show, read from the layers that will really run."""
-    layers = {
-        bare_name(f"{name}.weight"): layer for name, layer in module.named_modules(remove_duplicate=False)
-    }
+    paths = {bare_name(path): path for path, _ in module.named_parameters(remove_duplicate=False)}
 
-    def parent(name: str) -> nn.Module:
-        return layers[weights.layout.name(name).rsplit(".", 2)[0] + ".weight"]
+    def layer(name: str, levels_up: int = 1) -> nn.Module:
+        if (path := paths.get(weights.layout.name(name))) is None:
+            raise weights.missing(weights.layout.name(name))
+        return module.get_submodule(path.rsplit(".", levels_up)[0])
 
-    attention = parent("trf_blocks.0.att.out_proj.weight")
-    heads = (getattr(attention, key, None) for key in ("num_heads", "n_heads", "n_head"))
-    blocks = range(weights.layout.count_blocks(weights.stored))
-    feed_forwards = (parent(f"trf_blocks.{i}.ff.layers.0.weight") for i in blocks)
-    activations = {_activation(feed_forward, weights.origin) for feed_forward in feed_forwards}
-    if len(activations) > 1:
-        raise CheckpointError(f"{weights.origin}'s blocks have different activations: run the module itself")
-    final_norm = layers.get(weights.layout.name("final_norm.weight"))
-    dropouts = (layer.p for layer in module.modules() if isinstance(layer, nn.Dropout))
-    return {
-        "n_heads": next(filter(None, heads), None),
-        "activation": activations.pop(),
-        "norm_eps": getattr(final_norm, "eps", 1e-5),
-        "drop_rate": next(dropouts, 0.0),
+    def count_heads(attention: nn.Module) -> int | None:
+        return next(
+            filter(None, (getattr(attention, key, 0) for key in ("num_heads", "n_heads", "n_head"))), None
+        )
+
+    blocks = [f"trf_blocks.{i}" for i in range(weights.layout.count_blocks(weights.stored))]
+    norms = ["final_norm", *(f"{block}.norm{i}" for block in blocks for i in (1, 2))]
+    found: dict[str, set[Any]] = {
+        "activation": {_activation(layer(f"{b}.ff.layers.0.weight", 2), weights.origin) for b in blocks},
+        "n_heads": {count_heads(layer(f"{block}.att.out_proj.weight", 2)) for block in blocks},
+        "norm_eps": {getattr(layer(f"{norm}.scale"), "eps", 1e-5) for norm in norms},
     }
+    for setting, values in found.items():
+        if len(values) > 1:
+            raise CheckpointError(f"{weights.origin}'s layers differ in {setting}: run the module itself")
+    dropouts = (part.p for part in module.modules() if isinstance(part, nn.Dropout))
+    return {setting: values.pop() for setting, values in found.items()} | {"drop_rate": next(dropouts, 0.0)}
 
 
 def _activation(feed_forward: nn.Module, origin: object) -> str:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import google_crc32c
 
-# Each limit is some thirty times what 1558M needs with an optimiser's state.
+# Each limit is over ten times what 1558M needs with an optimiser's state.
 LARGEST_INDEX = 2 << 20
-_MOST_ENTRIES = 50_000
+_MOST_ENTRIES = 20_000
 _LONGEST_NAME = 1024
 
 _MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")

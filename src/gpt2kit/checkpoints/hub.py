@@ -40,15 +40,33 @@ class HubRepository:
             return None
         return self._download(name)
 
+    def _is_reachable(self, name: str) -> bool:
+        """Asked first, because with no network the library's download retries for half a minute."""
+        from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+
+        url = hf_hub_url(self.name, name, revision=self.commit)
+        try:
+            get_hf_file_metadata(url)
+        except Exception as error:  # each of the library's transports has its own types
+            return isinstance(error, errors.HfHubHTTPError)
+        return True
+
     def _download(self, name: str) -> Path | None:
         from huggingface_hub import errors, hf_hub_download
 
         try:
+            if not (self._is_reachable(name) or self._is_reachable(name)):  # a connection may drop once
+                raise errors.LocalEntryNotFoundError(name)
             return Path(hf_hub_download(self.name, name, revision=self.commit))
-        except errors.LocalEntryNotFoundError:
+        except errors.LocalEntryNotFoundError as error:
+            if (refusal := getattr(error.__cause__, "response", None)) is not None:
+                raise CheckpointError(
+                    f"the Hugging Face Hub answers {refusal.status_code} for {name} of {self.name}: "
+                    "check the name, try later, or give a local folder"
+                ) from None
             raise CheckpointError(
-                f"cannot get {name} of {self.name} from the Hugging Face Hub, and it is not cached: "
-                "check the name and the connection, or give a local folder"
+                f"{self.name} is not cached and the Hugging Face Hub cannot be reached: "
+                "connect to the internet, or give a local folder"
             ) from None
         except errors.EntryNotFoundError:
             return None

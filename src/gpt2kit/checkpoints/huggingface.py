@@ -16,7 +16,7 @@ from gpt2kit.checkpoints.reading import damaged, fingerprint, read_json
 from gpt2kit.checkpoints.sources import Folder, LocalFolder
 from gpt2kit.checkpoints.state_dicts import read_tensors
 from gpt2kit.checkpoints.stored import Floats, Stored, write_safetensors
-from gpt2kit.checkpoints.vocabulary import NoTokenizerError, model_tokenizer, write_tokenizer
+from gpt2kit.checkpoints.vocabulary import NoTokenizerError, fetch_tokenizer, model_tokenizer, write_tokenizer
 from gpt2kit.checkpoints.weights import Weights, export
 from gpt2kit.config import GPTConfig
 from gpt2kit.errors import ArgumentError, CheckpointError
@@ -94,6 +94,8 @@ def has_weights(folder: Folder) -> bool:
 def read(name: str, folder: Folder, weights_file: Path | None = None) -> Checkpoint:
     config, settings = read_config(name, folder)
     template = _read_template(name, settings)
+    if not has_weights(folder):
+        fetch_tokenizer(folder)  # now, so that whatever is run next needs no network
     weights_file = weights_file or find_weights(folder)
     if weights_file is None:
         raise CheckpointError(f"{name} has no weights: it needs model.safetensors or pytorch_model.bin")
@@ -101,7 +103,7 @@ def read(name: str, folder: Folder, weights_file: Path | None = None) -> Checkpo
     stored: dict[str, Stored] = {}
     for file in files:
         stored |= read_tensors(file)[0]
-    config, tensors = Weights(stored, weights_file).assemble(config)
+    config, tensors = Weights(stored, weights_file, config.tie_head).assemble(config)
     scales = _query_scales(config, settings)
     for layer, scale in enumerate(scales):
         for key in (f"trf_blocks.{layer}.att.W_query.{leaf}" for leaf in ("weight", "bias") if scale != 1):

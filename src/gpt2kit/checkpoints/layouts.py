@@ -78,11 +78,19 @@ GGUF = Layout(
 _WRAPPERS = re.compile(r"^((module|model|transformer|_orig_mod)\.)+|(?<=\.)_orig_mod\.")
 # Stored causal masks, and heads that other libraries train beside the language model's.
 _NOT_WEIGHTS = re.compile(r"mask$|\.attn\.(masked_)?bias$|^(multiple_choice_head|v_head)\.")
+# Students' classes may use torch's LayerNorm, or our attention inside the course's blocks.
+_VARIANTS = {
+    r"(final_norm|\.norm[12])\.weight$": r"\1.scale",
+    r"(final_norm|\.norm[12])\.bias$": r"\1.shift",
+    r"\.attention\.out_proj\.": ".attention.out.",
+}
 
 
 def bare_name(name: str) -> str | None:
     """Without what torch.compile, DDP and wrapping classes add; None for a tensor that plays no part."""
     name = _WRAPPERS.sub("", name)
+    for pattern, replacement in _VARIANTS.items():
+        name = re.sub(pattern, replacement, name)
     return None if _NOT_WEIGHTS.search(name) else name
 
 

@@ -29,7 +29,9 @@ def first_bytes(path: Path) -> bytes:
 
 def damaged(path: Path, detail: object) -> CheckpointError:
     summary = str(detail).strip().partition("\n")[0][:120]
-    return CheckpointError(f"{path} is damaged or cut short ({summary}): download or copy it again")
+    is_cached = path.is_symlink() and "snapshots" in path.parts
+    remedy = f"delete {path.resolve()} to have it fetched again" if is_cached else "download or copy it again"
+    return CheckpointError(f"{path} is damaged or cut short ({summary}): {remedy}")
 
 
 def read_side_file(path: Path, limit: int = _LARGEST_SIDE_FILE) -> bytes:

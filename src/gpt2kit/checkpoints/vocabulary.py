@@ -16,6 +16,8 @@ from gpt2kit.tokenizer import END_OF_TEXT, NO_TOKEN, Tokenizer
 
 GPT2_VOCAB_SIZE = 50257
 _HUB_PAIR, _OPENAI_PAIR = ("vocab.json", "merges.txt"), ("encoder.json", "vocab.bpe")
+_WHOLE, _ADDED = "tokenizer.json", "added_tokens.json"
+_UNREADABLE = ("vocab.txt", "spiece.model")
 _SETTINGS_FILES = ("special_tokens_map.json", "tokenizer_config.json")
 
 
@@ -26,10 +28,7 @@ class NoTokenizerError(ArgumentError):
 def gpt2_tokenizer() -> Tokenizer:
     """From whichever size is cached, since all have the same."""
     repositories = [HubRepository(name) for name in REPOSITORIES.values()]
-    cached = (
-        hub for hub in repositories if all(map(hub.at_hand, _HUB_PAIR)) or hub.at_hand("tokenizer.json")
-    )
-    return open_tokenizer(next(cached, repositories[0]))
+    return open_tokenizer(next(filter(_has_tokenizer, repositories), repositories[0]))
 
 
 def model_tokenizer(name: str, vocab_size: int, folder: Folder | None, eos_id: object = None) -> Tokenizer:
@@ -50,7 +49,7 @@ def open_tokenizer(source: Source | HubRepository) -> Tokenizer:
         tokenizer = _read_folder(place)
     elif place.is_dir():
         tokenizer = _read_folder(LocalFolder(place))
-    elif place.name in (*_HUB_PAIR, *_OPENAI_PAIR, *_SETTINGS_FILES, "tokenizer.json"):
+    elif place.name in (*_HUB_PAIR, *_OPENAI_PAIR, *_SETTINGS_FILES, _WHOLE):
         tokenizer = _read_folder(LocalFolder(place.parent))
     else:
         is_pickle = first_bytes(place).startswith(b"\x80")
@@ -62,29 +61,49 @@ def open_tokenizer(source: Source | HubRepository) -> Tokenizer:
     return tokenizer
 
 
+def _is_stock(folder: Folder) -> bool:
+    """These repositories hold GPT-2's own tokenizer, with no settings that matter."""
+    return isinstance(folder, HubRepository) and folder.name in REPOSITORIES.values()
+
+
+def _has_tokenizer(folder: Folder) -> bool:
+    return bool(folder.at_hand(_WHOLE)) or all(map(folder.at_hand, _HUB_PAIR))
+
+
+def fetch_tokenizer(folder: Folder) -> None:
+    """Settings come first, so that a vocabulary in the cache means that nothing is left to ask for."""
+    if _has_tokenizer(folder):
+        return
+    if not _is_stock(folder):
+        for name in (*_SETTINGS_FILES, _ADDED):
+            folder.find(name)
+        if folder.find(_WHOLE):
+            return
+    if not all(map(folder.find, _HUB_PAIR)):
+        folder.find(_UNREADABLE[0])
+
+
 def _read_folder(folder: Folder, eos_id: object = None) -> Tokenizer | None:
-    if isinstance(folder, HubRepository) and folder.name in REPOSITORIES.values():
-        # These have no settings of their own, and the pair of files loads in two thirds of the time.
-        whole = None if all(map(folder.at_hand, _HUB_PAIR)) else folder.at_hand("tokenizer.json")
-        backend = _read_whole(whole) if whole else _read_pair(folder, _HUB_PAIR)
-        return Tokenizer(backend) if backend else None
-    whole = folder.find("tokenizer.json")
+    fetch_tokenizer(folder)
+    whole = folder.at_hand(_WHOLE)
+    if _is_stock(folder) and all(map(folder.at_hand, _HUB_PAIR)):
+        whole = None  # the pair of files loads in two thirds of the time
     backend = (
         _read_whole(whole) if whole else _read_pair(folder, _HUB_PAIR) or _read_pair(folder, _OPENAI_PAIR)
     )
     if backend is None:
-        if other := next(filter(None, map(folder.at_hand, ("vocab.txt", "spiece.model"))), None):
+        if other := next(filter(None, map(folder.at_hand, _UNREADABLE)), None):
             raise NoTokenizerError(
                 f"{other} is a kind of tokenizer that gpt2kit cannot read: "
                 "save it as tokenizer.json with transformers, or pass tokenizer (--tokenizer)"
             )
         return None
-    settings = read_json(folder.find(_SETTINGS_FILES[1]))
+    settings = read_json(folder.at_hand(_SETTINGS_FILES[1]))
     if "added_tokens_decoder" not in settings and not whole:
-        settings |= read_json(folder.find(_SETTINGS_FILES[0]))
+        settings |= read_json(folder.at_hand(_SETTINGS_FILES[0]))
     try:
         if not whole:
-            _apply_settings(backend, settings, read_json(folder.find("added_tokens.json")))
+            _apply_settings(backend, settings, read_json(folder.at_hand(_ADDED)))
         return Tokenizer(backend, _end_of_text(backend, settings, eos_id))
     except (TypeError, ValueError, KeyError, AttributeError) as error:
         raise damaged(Path(str(folder), _SETTINGS_FILES[1]), error) from None
@@ -99,21 +118,39 @@ def _read_whole(path: Path) -> tokenizers.Tokenizer:
 
 
 def _read_pair(folder: Folder, names: tuple[str, str]) -> tokenizers.Tokenizer | None:
-    if not (vocabulary := folder.find(names[0])):
+    if not (vocabulary := folder.at_hand(names[0])):
         return None
-    merges = folder.find(names[1]) or vocabulary.with_name(names[1])
+    merges = vocabulary.with_name(names[1])
     first_bytes(vocabulary)
     first_bytes(merges)
     try:
         backend = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(str(vocabulary), str(merges)))
     except Exception as error:  # the library raises no narrower type
-        read_json(vocabulary)
-        raise damaged(merges, error) from None
+        raise damaged(vocabulary if " column " in str(error) else merges, error) from None
+    if _lacks_merges(backend, read_side_file(merges)):
+        raise damaged(merges, f"{vocabulary.name} has tokens that none of its lines makes")
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     if backend.token_to_id(END_OF_TEXT) is not None:
         backend.add_special_tokens([END_OF_TEXT])
     return backend
+
+
+def _lacks_merges(backend: tokenizers.Tokenizer, merges: bytes) -> bool:
+    """A file cut between lines would load, and split words wrongly.
+
+    Trainers number tokens in the order of their merges, so the token after the last merge's is no merge.
+    """
+    lines = (merges.partition(b"\n")[2] if merges.startswith(b"#version") else merges).strip()
+    count = lines.count(b"\n") + bool(lines)
+    ends = (lines.partition(b"\n")[0], *lines.rsplit(b"\n", 2)[-2:-1])
+    first, *second_last = (backend.token_to_id(b"".join(line.split()).decode()) for line in ends)
+    first = 256 if first is None else first
+    if second_last not in ([], [first + count - 2]):
+        return False  # numbered some other way
+    token = backend.id_to_token(first + count) or ""
+    halves = ((token[:cut], token[cut:]) for cut in range(1, len(token)))
+    return any(None not in map(backend.token_to_id, pair) for pair in halves)
 
 
 def _content(token: Any) -> str:
@@ -167,7 +204,7 @@ def _read_characters(path: Path) -> tokenizers.Tokenizer:
 
 
 def write_tokenizer(tokenizer: Tokenizer, folder: Path, context_length: int) -> None:
-    tokenizer.backend.save(str(folder / "tokenizer.json"), pretty=False)
+    tokenizer.backend.save(str(folder / _WHOLE), pretty=False)
     # transformers rebuilds a GPT2Tokenizer from the vocabulary alone, but takes the generic class as saved.
     is_gpt2 = tokenizer.splits_like_gpt2 and tokenizer.backend.token_to_id(END_OF_TEXT) is not None
     settings = {

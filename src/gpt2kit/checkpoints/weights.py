@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpt2kit.checkpoints.layouts import Layout, Place, bare_name, find_layout
+from gpt2kit.checkpoints.layouts import OPENAI, Layout, Place, bare_name, find_layout
 from gpt2kit.checkpoints.stored import Floats, InMemory, Stored, are_equal
 from gpt2kit.config import SIZES, GPTConfig
 from gpt2kit.errors import ArgumentError, CheckpointError
@@ -37,7 +37,7 @@ class LazyTensors(Mapping[str, Floats]):
 class Weights:
     """One model's stored tensors, in any known layout. `origin` names them in errors."""
 
-    def __init__(self, stored: Mapping[str, Stored], origin: object) -> None:
+    def __init__(self, stored: Mapping[str, Stored], origin: object, may_be_tied: bool = True) -> None:
         self.origin = origin
         self.stored: dict[str, Stored] = {}
         for name, tensor in stored.items():
@@ -48,10 +48,11 @@ class Weights:
             found = f"its first tensor is {next(iter(stored))!r}" if stored else "it holds no tensors"
             raise CheckpointError(f"{origin} is not a GPT-2 model in a layout that gpt2kit knows: {found}")
         self.layout = layout
+        may_be_tied = may_be_tied and layout is OPENAI
         self._embedding, self._head = layout.name("tok_emb.weight"), layout.name("out_head.weight")
         if "score.weight" in self.stored:  # transformers' name for a classifier's head
             self.stored[self._head] = self.stored.pop("score.weight")
-        elif self._head in self.stored:  # of two names for one tensor, safetensors keeps either
+        elif may_be_tied and self._head in self.stored:  # of a tensor's two names, safetensors keeps either
             self.stored.setdefault(self._embedding, self.stored[self._head])
         # Square matrices cannot show which way round they are, so the fused one decides for all.
         query = layout.place("trf_blocks.0.att.W_query.weight")
@@ -108,7 +109,7 @@ class Weights:
             elif optional_biases and name.endswith((".bias", ".shift")):
                 readers[name] = partial(np.zeros, shape, np.float32)
             else:
-                raise self._missing(place.name)
+                raise self.missing(place.name)
         if unused:
             raise CheckpointError(
                 f"{self.origin} holds {min(unused)}, which is not a weight of this GPT-2: "
@@ -153,12 +154,12 @@ class Weights:
 
     def _matrix_shape(self, name: str) -> tuple[int, ...]:
         if name not in self.stored:
-            raise self._missing(name)
+            raise self.missing(name)
         if len(shape := self.stored[name].shape) != 2 or 0 in shape:
             raise CheckpointError(f"{self.origin}: {name} has shape {list(shape)}, which is not a matrix")
         return shape
 
-    def _missing(self, name: str) -> CheckpointError:
+    def missing(self, name: str) -> CheckpointError:
         return CheckpointError(f"{self.origin} lacks the weight {name}: save or download the whole model")
 
 

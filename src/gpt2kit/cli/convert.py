@@ -22,10 +22,9 @@ def convert(
     """Write a model for transformers (hf), the book's GPTModel (textbook) or llama.cpp (gguf).
 
     \b
-    Examples:
-      gpt2kit convert models/124M gpt2-hf --to hf
-      gpt2kit convert 124M gpt2.pth --to textbook
-      gpt2kit convert out/ckpt.pt mine.gguf --to gguf
+    gpt2kit convert models/124M gpt2-hf --to hf
+    gpt2kit convert 124M gpt2.pth --to textbook
+    gpt2kit convert out/ckpt.pt mine.gguf --to gguf
     """
     from gpt2kit.checkpoints import open_checkpoint, save_checkpoint
     from gpt2kit.checkpoints.conversion import choose_format

@@ -16,9 +16,8 @@ def info(
     """Show a model's format, shape and parameter count, without loading or downloading its weights.
 
     \b
-    Examples:
-      gpt2kit info 355M
-      gpt2kit info models/124M/model.ckpt --json
+    gpt2kit info 355M
+    gpt2kit info models/124M/model.ckpt --json
     """
     from gpt2kit.checkpoints import describe
 

@@ -61,11 +61,10 @@ def _plan(gpt: nn.Module, arrays: Mapping[str, Floats]) -> dict[str, Floats]:
             f"{type(gpt).__name__} has neither trf_blocks[i].att.W_query nor "
             "transformer_blocks[i].attention.W_query: name its layers as the book or the course does"
         )
-    with_torch_norms = replace(layout, norm_leaves=("weight", "bias"))
     plan: dict[str, Floats] = {}
     for name, array in arrays.items():
         wanted = layout.name(name)
-        path = paths.pop(wanted, None) or paths.pop(with_torch_norms.name(name), None)
+        path = paths.pop(wanted, None)
         if path is None and name.endswith(".bias"):  # it follows its layer's weight, which has been checked
             path = next(reversed(plan)).removesuffix("weight") + "bias"
         elif path is None:

@@ -1,0 +1,129 @@
+"""gpt2kit compare"""
+
+import gc
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from gpt2kit.cli import options as o
+from gpt2kit.errors import ArgumentError
+from gpt2kit.generation.options import DEFAULT_NEW_TOKENS, Options
+from gpt2kit.notices import notify
+
+if TYPE_CHECKING:
+    from gpt2kit.language_model import LanguageModel
+
+_NARROWEST_COLUMN = 24
+
+
+@dataclass
+class Result:
+    model: str
+    n_parameters: int
+    prompt: str
+    text: str
+    tokens: list[int]
+    finish_reason: str
+    tokens_per_second: float
+
+
+def compare(
+    prompt: Annotated[str, Argument(help="The text to continue; - reads standard input.")],
+    models: Annotated[
+        list[str],
+        Option("--model", "-m", help="A size, Hub id, folder or file. Give it once for each model."),
+    ],
+    max_new_tokens: o.MaxNewTokens = DEFAULT_NEW_TOKENS,
+    temperature: o.Temperature = None,
+    top_k: o.TopK = None,
+    top_p: o.TopP = None,
+    min_p: o.MinP = None,
+    frequency_penalty: o.FrequencyPenalty = 0.0,
+    presence_penalty: o.PresencePenalty = 0.0,
+    seed: o.Seed = None,
+    stop: o.Stop = None,
+    ignore_eos: o.IgnoreEos = False,
+    truncate: o.Truncate = False,
+    precision: o.Precision = "float32",
+    device: o.Device = "auto",
+    engine: o.EngineName = "auto",
+    threads: o.Threads = None,
+    n_heads: o.NHeads = None,
+    tokenizer: o.TokenizerSource = None,
+    json: o.Json = False,
+) -> None:
+    """Continue one prompt with several models, side by side. One is in memory at a time.
+
+    \b
+    gpt2kit compare "The capital of France is" -m distilgpt2 -m 124M -m 355M -n 20
+    gpt2kit compare "ROMEO:" -m 124M -m my-model --top-k 50 --seed 1 --json
+    """
+    settings = {name: value for name, value in locals().items() if name in Options.__dataclass_fields__}
+    Options.from_keywords(settings)
+    from gpt2kit.language_model import load
+    from gpt2kit.reading import read_text
+
+    prompt = read_text("-").removesuffix("\n") if prompt == "-" else prompt
+    # A mistake in the last model should not wait for the others to run.
+    supplied = [_what_it_lacks(model, n_heads, tokenizer) for model in models]
+    results: list[Result] = []
+    try:
+        for model, lacking in zip(models, supplied, strict=True):
+            notify(f"running {model}")
+            results.append(_run(load(model, precision, device, engine, threads, **lacking), prompt, settings))
+            gc.collect()
+            if json:
+                o.print_json(results[-1])
+    finally:
+        if results and not json:
+            _print_table(prompt, results)
+
+
+def _what_it_lacks(model: str, n_heads: int | None, tokenizer: str | None) -> dict[str, Any]:
+    """The two options are for the files that need them; the other models keep their own."""
+    from gpt2kit.checkpoints import describe
+    from gpt2kit.checkpoints.vocabulary import NoTokenizerError
+
+    lacking: dict[str, Any] = {}
+    try:
+        checkpoint = describe(model)
+    except ArgumentError:
+        checkpoint, lacking["n_heads"] = describe(model, n_heads=n_heads), n_heads
+    try:
+        checkpoint.load_tokenizer()
+    except NoTokenizerError:
+        if tokenizer is None:
+            raise
+        lacking["tokenizer"] = tokenizer
+    return lacking
+
+
+def _run(lm: "LanguageModel", prompt: str, settings: dict[str, Any]) -> Result:
+    lm.generate([0], max_new_tokens=4, ignore_eos=True)  # compiling and reading from disk are not its speed
+    started = time.perf_counter()
+    done = lm.generate(prompt, **settings)
+    speed = len(done.tokens) / (time.perf_counter() - started)
+    return Result(
+        lm.checkpoint.name, lm.config.n_parameters, prompt, done.text, done.tokens, done.finish_reason, speed
+    )
+
+
+def _print_table(prompt: str, results: list[Result]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    from gpt2kit.display import escape
+
+    console = Console(markup=False, emoji=False, highlight=False)  # a model's text stays text
+    console.print(escape(prompt, keep="\n\t"), style="bold")
+    across = max(1, console.width // _NARROWEST_COLUMN)
+    for row in (results[start : start + across] for start in range(0, len(results), across)):
+        table = Table(box=box.SQUARE, expand=True, show_lines=True)
+        for result in row:
+            table.add_column(escape(result.model), ratio=1, overflow="fold")
+        table.add_row(*(escape(result.text, keep="\n\t") for result in row))
+        table.add_row(*(f"{r.n_parameters:,} parameters\n{r.tokens_per_second:,.0f} tokens/s" for r in row))
+        console.print(table)

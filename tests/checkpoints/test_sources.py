@@ -1,0 +1,172 @@
+"""Names, paths and downloads. The Hub here is a small server of the test's own."""
+
+import hashlib
+import json
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from checkpoints.foreign import assert_same_logits
+from huggingface_hub import constants
+
+import gpt2kit
+from gpt2kit.checkpoints import open_checkpoint
+from gpt2kit.checkpoints.sources import resolve
+
+
+class Hub(BaseHTTPRequestHandler):
+    def answer(self):
+        server, name = self.server, self.path.rpartition("/")[2]
+        server.requests.append((self.command, name))
+        known = self.path.startswith("/someone/tiny/")
+        found = known and (server.folder / name).exists()
+        content = (server.folder / name).read_bytes() if found else b""
+        is_broken = self.command == "GET" and name == server.broken
+        self.send_response(200 if found else 404)
+        if not found:
+            self.send_header("X-Error-Code", "EntryNotFound" if known else "RepoNotFound")
+        self.send_header("X-Repo-Commit", "c" * 40)
+        self.send_header("ETag", hashlib.sha256(content).hexdigest())
+        if not is_broken:
+            self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(content[:100] if is_broken else content)
+
+    do_HEAD = do_GET = answer
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def point_at(monkeypatch, tmp_path):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+
+    def point(port):
+        address = f"http://127.0.0.1:{port}"
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        template = address + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+
+    return point
+
+
+@pytest.fixture
+def hub(saved, tiny_folder, point_at):
+    shutil.copyfile(tiny_folder / "tokenizer.json", saved / "tokenizer.json")
+    (saved / "pytorch_model.bin").write_text("the same weights again")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.folder, server.requests, server.broken = saved, [], None
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        point_at(server.server_port)
+        yield server
+        server.shutdown()
+
+
+def downloads(hub):
+    return sorted(name for method, name in hub.requests if method == "GET")
+
+
+def test_only_what_is_needed_is_fetched_and_only_once(hub, oracle):
+    open_checkpoint("someone/tiny")
+    assert downloads(hub) == ["config.json", "model.safetensors", "tokenizer.json"]
+    hub.requests.clear()
+    assert_same_logits("someone/tiny", oracle)
+    assert open_checkpoint("someone/tiny").tokenizer.encode("Fine.") == [34389, 13]
+    assert hub.requests == []
+
+
+def test_the_fingerprint_survives_copying_the_cache(hub, tmp_path, monkeypatch):
+    before = open_checkpoint("someone/tiny").fingerprint
+    copy = shutil.copytree(
+        tmp_path / "cache", tmp_path / "copy", symlinks=True, copy_function=shutil.copyfile
+    )
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(copy))
+    assert open_checkpoint("someone/tiny").fingerprint == before
+
+
+def test_a_download_that_breaks_off_completes_on_a_retry(hub, oracle):
+    hub.broken = "model.safetensors"
+    with pytest.raises(gpt2kit.Error, match=r"download of model\.safetensors .* try again"):
+        open_checkpoint("someone/tiny")
+    hub.broken = None
+    assert_same_logits("someone/tiny", oracle)
+
+
+def test_another_kind_of_model_is_refused_before_its_weights_are_fetched(hub):
+    (hub.folder / "config.json").write_text('{"model_type": "bert"}')
+    with pytest.raises(gpt2kit.Error, match="'bert' model"):
+        open_checkpoint("someone/tiny")
+    assert downloads(hub) == ["config.json"]
+
+
+def test_an_unknown_repository(hub):
+    with pytest.raises(gpt2kit.Error, match="someone/else is neither a local path nor a model"):
+        open_checkpoint("someone/else")
+
+
+def test_no_network_is_one_line_without_waiting(point_at, monkeypatch, cli):
+    monkeypatch.setattr("time.sleep", lambda seconds: pytest.fail("it waited to retry"))
+    with socket.socket() as never_listening:
+        never_listening.bind(("127.0.0.1", 0))
+        point_at(never_listening.getsockname()[1])
+        status, _, error = cli("generate", "Hello")
+    assert (status, error.count("\n")) == (1, 1)
+    assert "not cached and the Hugging Face Hub cannot be reached" in error
+
+
+@pytest.mark.parametrize("name", ["335M", "1.5B", "gpt-2", ""])
+def test_a_mistyped_size_lists_the_sizes_before_any_request(hub, name):
+    with pytest.raises(ValueError, match="124M, 355M, 774M, 1558M"):
+        open_checkpoint(name)
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["saved/missing", "out/ckpt.pt", "model.pth", "./a/b", "a\0b", "x" * 5000 + ".pt"],
+    ids=lambda name: ascii(name[:20]),
+)
+def test_a_mistyped_path_is_not_sent_to_the_hub(hub, name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(gpt2kit.Error, match="no file or folder"):
+        open_checkpoint(name)
+    assert hub.requests == []
+
+
+def test_a_folder_takes_a_sizes_name_only_if_it_holds_a_model(saved, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "gpt2" / "124M").mkdir(parents=True)
+    assert {str(resolve(name)) for name in ("gpt2", "124m", "GPT2-Small")} == {"openai-community/gpt2"}
+    saved.rename("gpt2-medium")
+    assert resolve("gpt2-medium") == tmp_path / "gpt2-medium"
+
+
+def test_info_fetches_no_weights(hub, cli, oracle):
+    record = json.loads(cli("info", "someone/tiny", "--json")[1])
+    assert (record["n_parameters"], record["has_weights"]) == (oracle.num_parameters(), False)
+    assert "1,557,611,200" in cli("info", "1558M")[1]
+    assert downloads(hub) == ["config.json"]
+    assert "not on this computer" not in cli("info", hub.folder)[1]
+
+
+@pytest.mark.weights
+def test_opening_a_cached_model_imports_nothing_heavy_and_starts_no_thread():
+    open_checkpoint("124M")
+    code = """
+import sys, psutil
+from gpt2kit.checkpoints import open_checkpoint
+threads = psutil.Process().num_threads()
+checkpoint = open_checkpoint("124M")
+checkpoint.tokenizer.encode("Hello"), checkpoint.tensors["pos_emb.weight"]
+print({"torch", "rich", "huggingface_hub.file_download", "tqdm"} & set(sys.modules))
+print(psutil.Process().num_threads() - threads)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["set()", "0"]

@@ -1,0 +1,144 @@
+import json
+import pickle
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoTokenizer
+
+import gpt2kit
+from gpt2kit import tokenizer as tokenizer_module
+from gpt2kit.checkpoints import open_checkpoint
+from gpt2kit.checkpoints.vocabulary import gpt2_tokenizer, open_tokenizer, write_tokenizer
+from gpt2kit.tokenizer import NO_TOKEN
+
+PARTS = [" ", "  ", "\n", "\n\n", "\t", "\xa0", "\u3000", "\x1c", "\x85", "'s", "'", "the", "Word", "12", "."]
+texts = st.lists(st.sampled_from([*PARTS, "é", "語", "🦉", "<|endoftext|>"]), max_size=40).map("".join)
+
+
+@pytest.fixture(scope="module")
+def gpt2():
+    return gpt2_tokenizer()
+
+
+def test_the_46_published_cases(data, gpt2, tiny_folder):
+    cases = data / "tokenizer" / "ggml-vocab-gpt-2.gguf"
+    inputs = cases.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    expected = [
+        list(map(int, line.split())) for line in cases.with_suffix(".gguf.out").read_text().splitlines()
+    ]
+    assert len(inputs) == 46
+    for tokenizer in (gpt2, open_tokenizer(tiny_folder), open_tokenizer(data / "openai")):
+        assert [tokenizer.encode(text) for text in inputs] == expected
+        assert [tokenizer.decode(tokens) for tokens in expected] == inputs
+
+
+def test_known_tokens(gpt2):
+    assert (gpt2.eos_id, gpt2.vocab_size) == (50256, 50257)
+    assert gpt2.encode("<|endoftext|>", special=False) == [27, 91, 437, 1659, 5239, 91, 29]
+    assert gpt2.encode("<|endoftext|>") == [50256]
+    assert gpt2.encode("Fine.\n\n") == [34389, 13, 628]
+    assert gpt2.encode("Fine.\n\nNext") == [34389, 13, 198, 198, 10019]
+    assert gpt2.decode([271, 340, 5633]) == "is it ?"
+    assert gpt2.decode(np.array([8582, 99, 231])) == "🦉"
+    assert gpt2.decode([8582, 99]) == "\ufffd"
+    assert gpt2.decode(gpt2.encode("a\udcffb")) == "a\ufffdb"
+
+
+def test_every_token_has_tiktokens_bytes(gpt2, tiktoken_gpt2):
+    assert list(map(gpt2.token_bytes, range(50257))) == tiktoken_gpt2.decode_tokens_bytes(range(50257))
+
+
+@given(text=texts | st.text(st.characters(max_codepoint=0x2FF)))
+def test_encodes_as_tiktoken(gpt2, tiktoken_gpt2, text):
+    assert gpt2.encode(text) == tiktoken_gpt2.encode(text, allowed_special="all")
+    assert gpt2.encode(text, special=False) == tiktoken_gpt2.encode_ordinary(text)
+    assert gpt2.decode(gpt2.encode(text)) == text
+
+
+@given(batch=st.lists(texts, max_size=6))
+def test_cutting_and_batching_change_no_token(gpt2, tiktoken_gpt2, batch):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tokenizer_module, "_PIECE_LENGTH", 2)
+        patch.setattr(tokenizer_module, "_PIECES_AT_ONCE", 2)
+        batch = [*batch, "a", " b"]
+        assert gpt2.encode_batch(batch) == [
+            tiktoken_gpt2.encode(text, allowed_special="all") for text in batch
+        ]
+
+
+def test_threads_do_not_share_the_special_switch(gpt2):
+    with ThreadPoolExecutor(4) as pool:
+        lengths = pool.map(lambda i: len(gpt2.encode("<|endoftext|>", special=i % 2 == 0)), range(400))
+    assert list(lengths) == [1, 7] * 200
+
+
+@pytest.mark.parametrize("token", [-1, 50257, 2**70, 1.5, None, [1]])
+def test_a_bad_id_is_an_error(gpt2, token):
+    with pytest.raises(gpt2kit.Error, match="outside the tokenizer's vocabulary"):
+        gpt2.decode([token])
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_added_tokens_are_transformers(saved, vocabulary_files, tmp_path, whole):
+    for name, path in vocabulary_files.items():
+        shutil.copyfile(path, saved / name)
+    (saved / "added_tokens.json").write_text(json.dumps({"<pad>": 50257, "<end>": 50258, "café": 50259}))
+    (saved / "special_tokens_map.json").write_text(json.dumps({"pad_token": "<pad>", "eos_token": "<end>"}))
+    theirs = AutoTokenizer.from_pretrained(saved)
+    if whole:
+        theirs.save_pretrained(saved)
+    ours, text = open_tokenizer(saved), "A café<pad> shuts.<end><|endoftext|>"
+    assert {50257, 50258, 50259} < set(ours.encode(text))
+    assert ours.encode(text) == theirs.encode(text)
+    assert ours.decode(ours.encode(text)) == text
+    assert (ours.eos_id, ours.vocab_size) == (50258, 50260)
+
+
+@pytest.mark.parametrize("kind", [tokenizers.SentencePieceBPETokenizer, tokenizers.BertWordPieceTokenizer])
+def test_another_kind_of_tokenizer_spells_its_tokens(kind, tmp_path):
+    trained = kind()
+    trained.train_from_iterator(["the cat sat on a mat, as hats do"] * 3, show_progress=False)
+    trained.save(str(tmp_path / "mine.json"))
+    ours = open_tokenizer(tmp_path / "mine.json")
+    tokens = ours.encode("the cats sat on a hat")
+    assert ours.decode(tokens) == " the cats sat on a hat"
+    write_tokenizer(ours, tmp_path, 16)
+    assert (
+        AutoTokenizer.from_pretrained(tmp_path).encode("the cats sat on a hat", add_special_tokens=False)
+        == tokens
+    )
+
+
+def test_nanogpts_characters(saved, tmp_path):
+    meta = tmp_path / "meta.pkl"
+    meta.write_bytes(pickle.dumps({"vocab_size": 4, "stoi": {"\n": 0, " ": 1, "a": 2, "é": 3}}))
+    ours = open_checkpoint(saved, tokenizer=meta).tokenizer
+    assert (ours.encode("a é\n"), ours.decode([2, 1, 3, 0]), ours.eos_id) == ([2, 1, 3, 0], "a é\n", NO_TOKEN)
+    with pytest.raises(gpt2kit.Error, match="character that the model's tokenizer lacks"):
+        ours.encode("ab")
+    meta.write_bytes(pickle.dumps({"stoi": print}))
+    with pytest.raises(gpt2kit.Error, match=r"would run builtins\.print"):
+        open_tokenizer(meta)
+
+
+@pytest.mark.parametrize("name", ["vocab.json", "merges.txt"])
+@pytest.mark.parametrize("keep", [0, 0.5])
+def test_a_vocabulary_file_cut_short_is_named(vocabulary_files, tmp_path, name, keep):
+    for other, path in vocabulary_files.items():
+        shutil.copyfile(path, tmp_path / other)
+    lines = (tmp_path / name).read_bytes().splitlines(keepends=True)
+    (tmp_path / name).write_bytes(b"".join(lines[: int(keep * len(lines))]) or lines[0][: int(keep * 100)])
+    with pytest.raises(gpt2kit.Error, match=name):
+        open_tokenizer(tmp_path)
+
+
+def test_windows_line_ends(vocabulary_files, tmp_path, gpt2):
+    for name, path in vocabulary_files.items():
+        with open(path, encoding="utf-8") as original:  # noqa: PTH123
+            (tmp_path / name).write_text(original.read(), encoding="utf-8", newline="\r\n")
+    assert open_tokenizer(tmp_path).encode("Every effort moves you") == [6109, 3626, 6100, 345]
