@@ -16,7 +16,7 @@ from benchmarks.compare.workloads import Corpus, Row
 
 # The share of its class leader's speed that keeps a peer in: after the warm-up, where first-time costs
 # may hide its real speed, and after the first round.
-STAY_IN = (0.65, 0.85)
+STAY_IN = (0.75, 0.85)
 COMMAND_TOKENS = 20
 COMMAND_RUNTIMES = (*OURS, REFERENCE, "llama-F32")
 
@@ -51,7 +51,7 @@ def row_turns(row: Row, runtimes: dict[str, Runtime], pool: Pool, corpus: Corpus
             worker.ask(row.action, texts=primer, new_tokens=min(row.new_tokens, 4), seed=0)
             primed.add(worker)
         done = worker.ask(row.action, texts=texts, new_tokens=row.new_tokens, seed=seed)
-        if done["tokens"] not in (row.expected_tokens, None):
+        if done["tokens"] != row.expected_tokens:
             raise BenchmarkError(f"{name} gave {done['tokens']} tokens instead of {row.expected_tokens}")
         return done
 

@@ -33,7 +33,7 @@ class Row:
 ROWS = {
     "generate": Row("generate 128 tokens", "generate", 1, 16, 128, 128, (2, 2)),
     # The first token comes from reading the prompt, so the clock starts there and 128 more follow.
-    "long": Row("128 after a 768-token prompt", "stream", 1, 768, 129, 128, (1.75, 2)),
+    "long": Row("128 after a 768-token prompt", "after_prompt", 1, 768, 129, 128, (1.75, 2)),
     "batch": Row("16 prompts, 64 tokens each", "generate", 16, 16, 64, 16 * 64, (1.4, 2.5)),
     "prompt": Row("read a 512-token prompt", "generate", 1, 512, 1, 512, (1.2, 1.6)),
     "score": Row("score a 1,024-token window", "score", 1, WINDOW, 0, WINDOW, (1.2, 1.6)),

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ TOP_K = 50
 
 class Generated(NamedTuple):
     texts: list[str]
-    tokens: int | None  # in all; None where a stream does not tell
+    tokens: int  # in all
     first_token_at: float | None = None  # by time.perf_counter
 
 
@@ -27,9 +28,11 @@ class Adapter(ABC):
     def generate(self, prompts: list[str], new_tokens: int, seed: int) -> Generated:
         """Sample exactly `new_tokens` for each prompt, all at once. The prompts are equally long."""
 
-    def stream(self, prompt: str, new_tokens: int, seed: int) -> Generated:
-        """The same for one prompt, always with `first_token_at`."""
-        return self.generate([prompt], new_tokens, seed)
+    def after_prompt(self, prompt: str, new_tokens: int, seed: int) -> tuple[Generated, float]:
+        """The same for one prompt, with the seconds from the first new token to the end."""
+        done = self.generate([prompt], new_tokens, seed)
+        assert done.first_token_at is not None
+        return done, perf_counter() - done.first_token_at
 
     @abstractmethod
     def score(self, text: str) -> Sequence[float] | np.ndarray:

@@ -19,11 +19,9 @@ def generate(adapter: Adapter, texts: list[str], new_tokens: int, seed: int) -> 
     return {"seconds": perf_counter() - start, "tokens": done.tokens, "text": done.texts[0]}
 
 
-def stream(adapter: Adapter, texts: list[str], new_tokens: int, seed: int) -> dict[str, Any]:
-    done = adapter.stream(texts[0], new_tokens, seed)
-    end = perf_counter()
-    assert done.first_token_at is not None
-    return {"seconds": end - done.first_token_at, "tokens": done.tokens, "text": done.texts[0]}
+def after_prompt(adapter: Adapter, texts: list[str], new_tokens: int, seed: int) -> dict[str, Any]:
+    done, seconds = adapter.after_prompt(texts[0], new_tokens, seed)
+    return {"seconds": seconds, "tokens": done.tokens, "text": done.texts[0]}
 
 
 def score(adapter: Adapter, texts: list[str], new_tokens: int, seed: int) -> dict[str, Any]:
@@ -50,7 +48,7 @@ def main() -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     actions: dict[str, Any] = {
-        action.__name__: action for action in (generate, stream, score, save_logits, quality, describe)
+        action.__name__: action for action in (generate, after_prompt, score, save_logits, quality, describe)
     }
     adapter = import_module(f"{__package__}.{sys.argv[1]}").Runtime(**json.loads(sys.argv[2]))
     for line in sys.stdin:

@@ -25,11 +25,14 @@ class Runtime(Adapter):
         done = self.lm.generate(prompts, max_new_tokens=new_tokens, seed=seed, **_SAMPLING)
         return Generated([one.text for one in done], sum(len(one.tokens) for one in done))
 
-    def stream(self, prompt: str, new_tokens: int, seed: int) -> Generated:
-        pieces = iter(self.lm.stream(prompt, max_new_tokens=new_tokens, seed=seed, **_SAMPLING))
-        first = next(pieces, "")
-        first_token_at = perf_counter()
-        return Generated([first + "".join(pieces)], None, first_token_at)
+    def after_prompt(self, prompt: str, new_tokens: int, seed: int) -> tuple[Generated, float]:
+        # A stream's first step may bring several drafted tokens, which would go untimed. So a one-token
+        # call is subtracted; it runs second, so that warmer caches count against gpt2kit.
+        start = perf_counter()
+        done = self.generate([prompt], new_tokens, seed)
+        middle = perf_counter()
+        self.generate([prompt], 1, seed)
+        return done, (middle - start) - (perf_counter() - middle)
 
     def score(self, text: str) -> Sequence[float] | np.ndarray:
         return self.lm.score(text).logprobs
