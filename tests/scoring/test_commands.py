@@ -135,10 +135,21 @@ def test_lambada_needs_every_token_of_the_last_word(run, lm, oracle):
     lines = "".join(json.dumps({"text": context + last}) + "\n" for last in [*last_words, " unread"])
     result = json.loads(run("lambada", "a.jsonl", lines, "--limit", 3, "--json")[1])
     logprob = sum(score.logprob for score in lm.score(last_words, context))
+    assert result.pop("last_token_accuracy") == 1 / 3
     assert result == pytest.approx(
         {"passages": 3, "correct": 1, "accuracy": 1 / 3, "perplexity": math.exp(-logprob / 3)}, rel=1e-5
     )
     assert "25.00% (1 of 4 passages)" in run("lambada", "a.jsonl", lines)[1]
+
+
+def test_lambada_s_last_token_is_an_easier_task(run, lm, oracle):
+    encode, decode = lm.tokenizer.encode, lm.tokenizer.decode
+    for start in (f"Passage number {n}" for n in range(20)):
+        tokens = [*encode(start), int(oracle_logits(oracle, encode(start))[-1].argmax())]
+        if decode(tokens[-1:]).isalpha():
+            break
+    result = json.loads(run("lambada", "a.jsonl", json.dumps({"text": decode(tokens)}), "--json")[1])
+    assert (result["accuracy"], result["last_token_accuracy"]) == (0, 1)
 
 
 def test_a_log_gets_lines_instead_of_a_bar(monkeypatch, capsys):

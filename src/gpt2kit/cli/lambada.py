@@ -36,3 +36,4 @@ def lambada(
     else:
         print(f"accuracy    {result.accuracy:.2%} ({result.correct:,} of {result.passages:,} passages)")
         print(f"perplexity  {result.perplexity:.2f} per last word")
+        print(f"last token  {result.last_token_accuracy:.2%} right, given the rest of its word")

@@ -17,6 +17,7 @@ class Lambada:
     correct: int  # passages in which every token of the last word is the greedy choice
     accuracy: float
     perplexity: float  # per last word
+    last_token_accuracy: float  # an easier task, which comes close to the GPT-2 paper's figures
 
 
 def read_passages(source: Source, limit: int | None = None) -> list[tuple[str, str]]:
@@ -41,12 +42,15 @@ def evaluate(
     """`progress` counts passages."""
     contexts, last_words = (tokenizer.encode_batch(side) for side in zip(*pairs, strict=True))
     passages = list(map(Passage, contexts, last_words))
-    correct, logprob = 0, 0.0
+    correct, last_correct, logprob = 0, 0, 0.0
     if progress:
         progress(0, len(pairs))
     for done, (word, scores) in enumerate(zip(last_words, predict(engine, passages, top=1), strict=True), 1):
-        correct += scores.top_ids[:, 0].tolist() == word
+        greedy = scores.top_ids[:, 0].tolist()
+        correct += greedy == word
+        last_correct += greedy[-1] == word[-1]
         logprob += float(scores.logprobs.sum())
         if progress:
             progress(done, len(pairs))
-    return Lambada(len(pairs), correct, correct / len(pairs), perplexity(logprob, len(pairs)))
+    count = len(pairs)
+    return Lambada(count, correct, correct / count, perplexity(logprob, count), last_correct / count)
