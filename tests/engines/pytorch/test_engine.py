@@ -7,11 +7,14 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import oracle_logits
+from support import oracle_logits, tiny_oracle
 
+from gpt2kit import LanguageModel
+from gpt2kit.checkpoints import open_checkpoint
 from gpt2kit.engines.protocol import Run
 from gpt2kit.engines.pytorch import TorchEngine, batches, pages
 from gpt2kit.engines.pytorch import engine as engine_module
+from gpt2kit.engines.pytorch.arithmetic import exact_arithmetic
 from gpt2kit.errors import ArgumentError, CheckpointError
 
 TEXT = list(range(3, 73))
@@ -174,3 +177,30 @@ def test_a_card_without_bfloat16_is_refused(small, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))  # a T4
     with pytest.raises(ArgumentError, match="no bfloat16"):
         TorchEngine(small.checkpoint, "bfloat16", "cuda:0", step="plain")
+
+
+def test_cuda_sums_in_float32_and_leaves_out_cudnn_attention_only_while_the_engine_works():
+    def switches():
+        cuda = torch.backends.cuda
+        return cuda.matmul.allow_bf16_reduced_precision_reduction, cuda.cudnn_sdp_enabled()
+
+    with exact_arithmetic(torch.device("cuda"), None):
+        assert switches() == (False, False)
+    assert switches() == (True, True)
+
+
+@pytest.mark.parametrize("step", ["plain", "graphs"])
+def test_generation_gives_transformers_tokens_and_the_same_text_with_guesses(tiny_folder, tapes, step):
+    checkpoint, prompts = open_checkpoint(tiny_folder), [[7, 8, 9] * 9, [11], TEXT[:33]]
+    engine = TorchEngine(checkpoint, step=step)
+    engine.free_rows = batches.STEP_TOKENS  # as on a GPU, where the loop sends guesses
+    guessing, plain = (LanguageModel(checkpoint, engine, draft) for draft in (True, False))
+    oracle = tiny_oracle()
+    for prompt, done in zip(prompts, guessing.generate(prompts, 20, ignore_eos=True), strict=True):
+        logits = oracle_logits(oracle, prompt + done.tokens)
+        assert done.tokens == logits[len(prompt) - 1 : -1].argmax(1).tolist()
+    options = {"top_k": 2, "seed": 1, "ignore_eos": True}  # 80 tokens pass the end of the window
+    assert (
+        guessing.generate(prompts[0], 80, **options).tokens
+        == plain.generate(prompts, 80, **options)[0].tokens
+    )

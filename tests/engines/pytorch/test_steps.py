@@ -1,6 +1,6 @@
 """Every way to run a step, on every device at hand, against transformers."""
 
-from functools import partial
+from functools import partialmethod
 
 import numpy as np
 import pytest
@@ -122,7 +122,7 @@ def test_the_fused_step_compiles_late_whole_and_twice_in_all(small, monkeypatch,
         return graph.forward
 
     torch.compiler.reset()
-    monkeypatch.setattr(graphs, "fused_blocks", partial(graphs.fused_blocks, backend))
+    monkeypatch.setattr(graphs.GraphedSteps, "fuse", partialmethod(graphs.GraphedSteps.fuse, backend))
     monkeypatch.setattr(graphs, "FUSE_AFTER", 2)
     engine = TorchEngine(small.checkpoint, precision, step="fused")
     play(engine, small.oracle, [PROMPTS, ALONE, ALONE], tolerance)

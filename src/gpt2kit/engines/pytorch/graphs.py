@@ -69,7 +69,7 @@ class Recorder:
         return replay
 
 
-def fused_blocks(backend: str = "inductor") -> BlockRunner:
+def fused_blocks(backend: str) -> BlockRunner:
     """Compiles one block, which serves every layer, batch size and span."""
     compiled = torch.compile(run_block, fullgraph=True, backend=backend)
 
@@ -90,7 +90,7 @@ def fused_blocks(backend: str = "inductor") -> BlockRunner:
 class GraphedSteps:
     def __init__(self, network: Network, fuse: bool) -> None:
         self.network = network
-        self.steps_until_fused = FUSE_AFTER if fuse else None
+        self._steps_until_fused = FUSE_AFTER if fuse else None
         self._run: BlockRunner = run_block
         self._forget()
 
@@ -99,13 +99,17 @@ class GraphedSteps:
         self._recorder = Recorder(self.network.device)
         self._version = self.network.pool.version
 
+    def fuse(self, backend: str = "inductor") -> None:
+        """From now on, graphs are captured from compiled blocks."""
+        self._run, self._steps_until_fused = fused_blocks(backend), None
+        self._forget()
+
     def hidden(self, batch: Batch) -> Tensor:
         """As `Network.hidden`, for a batch of single tokens. Use the result before the next call."""
-        if self.steps_until_fused == 0:
-            self._run, self.steps_until_fused = fused_blocks(), None
-            self._forget()
-        elif self.steps_until_fused:
-            self.steps_until_fused -= 1
+        if self._steps_until_fused == 0:
+            self.fuse()
+        elif self._steps_until_fused:
+            self._steps_until_fused -= 1
         if self._version != self.network.pool.version:
             self._forget()
 

@@ -1,6 +1,7 @@
 """`GPTModel` with a cache behind each attention. Nothing here reads a value back from the device."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -73,6 +74,7 @@ class Network:
         self.pool = PagePool(model.config, dtype, device)
         self.placement = Placement()
         model.requires_grad_(False)
+        block: Any  # its parts are replaced by others of other types
         for block, pages in zip(model.trf_blocks, self.pool.layers, strict=True):
             block.att.attend = CachedAttention(pages, self.placement)
             if dtype != torch.float32:

@@ -69,7 +69,7 @@ class PagePool:
         taken = [self._free.pop() for _ in range(count)]
         pages = np.array(taken + [SPARE_PAGE] * (self.window_pages - count), np.int64)
         cache = PagedCache(self, pages, capacity)
-        weakref.finalize(cache, self._give_back, taken)
+        weakref.finalize(cache, self._give_back, taken).atexit = False
         return cache
 
     def _give_back(self, pages: list[int]) -> None:
