@@ -1,0 +1,50 @@
+"""benchmarks/gpu.py, on the CPU with a tiny model. Its times mean nothing here."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from gpt2kit.engines.pytorch.graphs import GraphedSteps
+
+
+@pytest.fixture
+def benchmark(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(Path(__file__).parents[3])
+    from benchmarks import gpu
+
+    monkeypatch.setattr(gpu, "quieten_transformers", lambda: None)
+
+    def run(options):
+        tiny = "gpu --device cpu --sizes tiny --backend eager --tokens 4 --rounds 1"
+        monkeypatch.setattr(sys, "argv", f"{tiny} {options}".split())
+        torch.compiler.reset()
+        status, lines = gpu.main(), capsys.readouterr().out.splitlines()
+        rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines if "| tiny |" in line]
+        return status, rows, lines
+
+    return run
+
+
+@pytest.mark.filterwarnings("ignore:`past_key_values`")
+def test_it_checks_every_step_and_fills_every_table(benchmark):
+    status, rows, _ = benchmark("--precisions bfloat16")
+    checks, generation, (training,) = rows[:3], rows[3:13], rows[13:]
+    assert status == 0
+    assert {row[2]: row[5] for row in checks} == dict.fromkeys(["plain", "graphs", "fused"], "passed")
+    runtimes = ["gpt2kit plain", "gpt2kit graphs", "gpt2kit fused", "transformers", "transformers compiled"]
+    assert [row[2:4] for row in generation] == [[batch, name] for batch in ("1", "64") for name in runtimes]
+    assert all(all(row) for row in generation if row[3].startswith("gpt2kit"))
+    assert float(training[-2]) == pytest.approx(float(training[-1]), abs=0.02)
+
+
+def test_a_wrong_or_broken_step_fails_the_run_and_spares_the_rest(benchmark, monkeypatch):
+    hidden = GraphedSteps.hidden
+    monkeypatch.setattr(GraphedSteps, "hidden", lambda *arguments: 1.01 * hidden(*arguments))
+    monkeypatch.setattr(GraphedSteps, "fuse", lambda *_: 1 / 0)
+    status, rows, lines = benchmark("--precisions float32 --minutes 0")
+    assert status == 1
+    assert {row[2]: row[5] for row in rows} == {"plain": "passed", "graphs": "FAILED"}
+    assert "FAILED: tiny in float32, fused step: ZeroDivisionError: division by zero" in lines
+    assert "Left out, past --minutes: training tiny in float32" in lines
