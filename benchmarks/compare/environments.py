@@ -104,6 +104,7 @@ def isa_variables(isa: str) -> dict[str, str]:
         "NPY_DISABLE_CPU_FEATURES": " ".join(t for t in numpy_targets if t.startswith(("AVX512", "X86_V4"))),
         "OPENBLAS_CORETYPE": "Haswell",
         "ONEDNN_MAX_CPU_ISA": "AVX2",
+        "OV_CPU_MAX_ISA": "AVX2",  # OpenVINO crashes if only its oneDNN is held back
         "MKL_ENABLE_INSTRUCTIONS": "AVX2",
         "ATEN_CPU_CAPABILITY": "avx2",
         "CT2_FORCE_CPU_ISA": "AVX2",

@@ -26,6 +26,7 @@ def all_runtimes(isa: str) -> dict[str, Runtime]:
     runtimes += [
         Runtime(f"transformers-{dtype}", "transformers", "huggingface", "original", {"dtype": dtype})
         for dtype in ("float32", "bfloat16")
+        if dtype == "float32" or isa == "native"  # on AVX2 torch emulates bfloat16, some 40 times slower
     ]
     runtimes += [
         Runtime(f"llama-{kind}{suffix}", f"llama-{isa}", "llama", f"{kind}.gguf", {"flash_attention": flash})
