@@ -115,7 +115,8 @@ def quality_table(results: Results) -> str:
 
 def title(results: Results) -> str:
     isa = ", AVX-512 off" if results["isa"] == "avx2" else ""
-    return f"GPT-2 {results['model']}, {results['threads']} threads of {results['processor']}{isa}"
+    threads = "one thread" if results["threads"] == 1 else f"{results['threads']} threads"
+    return f"GPT-2 {results['model']}, {threads} of {results['processor']}{isa}"
 
 
 def markdown(results: Results) -> str:
