@@ -45,8 +45,10 @@ class SavedRun:
     keeps_frozen_output: bool
     step: int = 0
     seconds: float = 0.0
+    loss_limit: float = 0.0  # a loss above this has diverged
     initial: dict[str, Any] = field(default_factory=dict)  # the evaluation before any training
-    best: dict[str, Any] = field(default_factory=dict)  # that of the model in the folder
+    best: dict[str, Any] = field(default_factory=dict)
+    kept: dict[str, Any] = field(default_factory=dict)  # that of the model in the folder
     finished: bool = False
 
 

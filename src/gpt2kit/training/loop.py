@@ -21,6 +21,8 @@ from gpt2kit.training.report import count_pairs, loss_plot
 from gpt2kit.training.settings import Schedule, Settings
 from gpt2kit.training.step import Trainer
 
+_PROBE_EXAMPLES = 8
+
 
 class DivergedError(Error):
     """The loss has run away."""
@@ -84,7 +86,12 @@ class Loop:
         examples = [self.dataset.train[index] for index in indices]
         loss = float(self.trainer.step(examples, learning_rate))
         self.run.step = step
-        self._require_sane(math.isfinite(loss), f"the loss is {loss}")
+        if step == 1:
+            guessing = math.log(self.trainer.objective.model.config.n_outputs)
+            self.run.loss_limit = 5 + 2 * max(guessing, loss, self.run.initial.get("loss", 0))
+        # One wrongly labelled text can give a classifier's batch any loss at all.
+        limit = math.inf if self.dataset.labels else self.run.loss_limit
+        self._require_sane(loss < limit, f"the loss is {loss:.4g}")
         return {
             "step": step,
             "epoch": round(step / self.schedule.steps_per_epoch, 4),
@@ -112,16 +119,22 @@ class Loop:
 
     def _evaluate_and_keep(self, record: dict[str, Any]) -> None:
         run, settings, now = self.run, self.settings, self._evaluate()
-        guessing = math.log(self.trainer.objective.model.config.n_outputs)
-        limit = 5 + 2 * max(run.initial["loss"], guessing)
-        self._require_sane(now["loss"] < limit, f"the held-out loss is {now['loss']:.4g}")
+        self._require_sane(now["loss"] < run.loss_limit, f"the held-out loss is {now['loss']:.4g}")
         self._record(record, now)
-        if settings.keep == "last" or not run.best or _merit(now) > _merit(run.best):
-            self._save_model()
+        if not run.best or _merit(now) > _merit(run.best):
             run.best = now
-        elif settings.patience and not settings.max_steps:
+        if now is run.best or settings.keep == "last" or self._is_as_accurate(now):
+            self._save_model()
+            run.kept = now
+        if settings.patience and not settings.max_steps:
             patience = max(settings.patience * self.schedule.steps_per_epoch, 2 * self.schedule.eval_every)
             run.finished |= run.step - run.best["step"] >= patience
+
+    def _is_as_accurate(self, now: dict[str, Any]) -> bool:
+        """Within a standard error of the best. On few texts, a half-trained model often leads by luck."""
+        if (best := self.run.best.get("accuracy")) is None:
+            return False
+        return now["accuracy"] >= best - math.sqrt(best * (1 - best) / len(self.dataset.held_out))
 
     def _record(self, record: dict[str, Any], evaluation: dict[str, Any]) -> None:
         record |= {f"eval_{name}": evaluation[name] for name in ("loss", "accuracy") if name in evaluation}
@@ -134,15 +147,17 @@ class Loop:
         self.cluster.on_leader(lambda: self.folder.save_model(self.snapshot()))
 
     def _save(self) -> None:
-        state = self.trainer.state()
+        # A step's loss is measured before its update, so the latest update has not been checked yet.
+        loss, state = self.trainer.loss(self.dataset.train[:_PROBE_EXAMPLES]), self.trainer.state()
+        self._require_sane(loss < self.run.loss_limit, f"the loss is {loss:.4g}")
         self._require_sane(
             all(tensor.sum().isfinite() for tensor in state.values()), "weights are not finite"
         )
-        if not self.run.best:  # nothing has been evaluated, so the latest weights are the best guess
+        if not self.run.kept:  # nothing has been evaluated, so the latest weights are the best guess
             self._save_model()
 
         def write() -> None:
-            self.folder.save_plot(loss_plot(self.folder.read_metrics(), self.run.best.get("step")))
+            self.folder.save_plot(loss_plot(self.folder.read_metrics(), self.run.kept.get("step")))
             self.folder.save_run(self.run, state)
 
         self.cluster.on_leader(write)

@@ -29,10 +29,18 @@ class Batch(NamedTuple):
     from_grid: Tensor  # [rows], the cell of each row
     outputs: Tensor  # the rows that have a target
     targets: Tensor
-    counts: Tensor  # 1 for each real output, 0 for one that only rounds the number up
+    weights: Tensor  # of each output's loss; 0 for one that only rounds the number up
 
 
-def pack(examples: Sequence[Example], device: torch.device) -> Batch:
+def pack(examples: Sequence[Example], device: torch.device, prefix_share: float = 0.0) -> Batch:
+    """`prefix_share` of a label's weight is spread over every position of its text, more towards the end."""
+    weights = [np.ones(len(example.targets)) for example in examples]
+    if prefix_share:
+        examples = [Example(tokens, label.repeat(len(tokens))) for tokens, label in examples]
+        ramps = (np.arange(1, len(example.tokens) + 1) for example in examples)
+        weights = [
+            prefix_share * ramp / ramp.sum() + (1 - prefix_share) * (ramp == len(ramp)) for ramp in ramps
+        ]
     lengths = np.array([len(example.tokens) for example in examples])
     ends, longest = lengths.cumsum(), int(lengths.max())
     ragged = bool(lengths.min() < longest)
@@ -58,7 +66,7 @@ def pack(examples: Sequence[Example], device: torch.device) -> Batch:
         from_grid=tensor([number * longest + np.arange(n) for number, n in enumerate(lengths)]),
         outputs=tensor([np.arange(end - n, end) for n, end in zip(answers, ends, strict=True)]),
         targets=tensor([example.targets for example in examples]),
-        counts=tensor([np.ones(sum(answers))]),
+        weights=tensor(weights),
     )
 
 
@@ -82,7 +90,7 @@ class Objective(nn.Module):
             losses = F.cross_entropy(self.label_logits(batch), batch.targets, reduction="none")
         else:
             losses = head_losses(self._outputs(batch), self.model.out_head.weight, batch.targets, self.dtype)
-        return (losses * batch.counts).sum()
+        return (losses * batch.weights).sum()
 
     def label_logits(self, batch: Batch) -> Tensor:
         return self.model.out_head(self._outputs(batch))

@@ -10,9 +10,9 @@ from gpt2kit.errors import ArgumentError, check_integer, check_number
 
 SHAPE = ("n_layers", "emb_dim", "context_length")
 _TASK_DEFAULTS: dict[str, dict[str, Any]] = {
-    "text": {"train": "all", "batch_size": 4, "learning_rate": 1e-4},
-    "classify": {"train": "last", "batch_size": 16, "learning_rate": 2e-4},
-    "instruct": {"train": "all", "batch_size": 16, "learning_rate": 1e-4},
+    "text": {"train": "all", "batch_size": 4},
+    "classify": {"train": "last", "batch_size": 16},
+    "instruct": {"train": "all", "batch_size": 16},
 }
 _CHOICES = {
     "train": ("all", "last", "lora"),
@@ -128,7 +128,7 @@ def _checked_value(name: str, value: Any) -> Any:
 
 
 def new_settings(task: str, given: Mapping[str, Any]) -> Settings:
-    values = {"task": task, **_TASK_DEFAULTS[task]}
+    values = {"task": task, "learning_rate": 1e-4, **_TASK_DEFAULTS[task]}
     if given.get("from_scratch"):
         values |= {"train": "all", "learning_rate": 6e-4}
     elif shape := [name for name in SHAPE if name in given]:
@@ -142,8 +142,6 @@ def new_settings(task: str, given: Mapping[str, Any]) -> Settings:
         raise ArgumentError(f"--train {train} would leave random weights: --from-scratch trains every layer")
     if train == "lora":
         values["learning_rate"] = 1e-3
-    elif train == "all" and task == "classify":
-        values["learning_rate"] = min(values["learning_rate"], 1e-4) if "from_scratch" not in given else 6e-4
     for name, tasks in (("label_column", ["classify"]), ("text_column", ["classify", "text"])):
         if name in given and task not in tasks:
             raise ArgumentError(f"{flag(name)} is not an option of {task}: leave it out")

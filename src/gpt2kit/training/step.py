@@ -13,6 +13,10 @@ from gpt2kit.training.examples import Example
 from gpt2kit.training.hardware import arithmetic
 from gpt2kit.training.objective import Objective, pack
 
+# A classifier also learns to give the label before a text has ended. That costs nothing, since those
+# positions are computed anyway, and with little data it makes the result far steadier from seed to seed.
+_PREFIX_SHARE = 0.3
+
 
 class Trainer:
     """Trains the parameters of `model` that require gradients, on the device where they lie.
@@ -35,6 +39,7 @@ class Trainer:
         self.cluster = cluster or Cluster(self.device)
         self.clip, self.micro_batch_tokens = clip, micro_batch_tokens
         self.objective = Objective(model, arithmetic(precision, self.device))
+        self.prefix_share = _PREFIX_SHARE if model.config.n_labels else 0.0
         self.trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         groups = [
             {"params": [p for p in self.trained.values() if p.ndim > 1], "weight_decay": weight_decay},
@@ -62,7 +67,7 @@ class Trainer:
         total = torch.zeros((), device=self.device)
         for part in parts:
             with self.shared.no_sync() if self.shared and part is not parts[-1] else nullcontext():
-                loss = (self.shared or self.objective)(pack(part, self.device)) * weight
+                loss = (self.shared or self.objective)(pack(part, self.device, self.prefix_share)) * weight
                 (loss * self.cluster.size).backward()  # DDP takes the mean of the processes
             total += loss.detach()
         if self.clip:

@@ -1,0 +1,218 @@
+import csv
+import io
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import load_file
+from support import oracle_logits
+from transformers import AutoTokenizer, GPT2ForSequenceClassification, GPT2LMHeadModel
+
+import gpt2kit
+from gpt2kit.training.report import count_pairs, label_measures
+
+TEXTS = ["3 big pear", "a drill", "100 big big big mocha"]
+
+
+def metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+@pytest.fixture(scope="module")
+def sorter(base, files, tmp_path_factory):
+    out = tmp_path_factory.mktemp("sorter")
+    options = {"max_steps": 60, "learning_rate": 5e-3, "precision": "float32", "device": "cpu", "threads": 1}
+    return out, gpt2kit.finetune("classify", files["classify"], out, base, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "changed", "unchanged"),
+    [
+        ({}, ["wte", "wpe", "h.0.ln_1", "h.1.mlp.c_fc"], []),
+        ({"blocks": 1}, ["h.1.mlp.c_fc", "ln_f"], ["wte", "wpe", "h.0.mlp.c_fc"]),
+        ({"lora_rank": 2}, ["h.0.attn.c_attn", "h.1.mlp.c_proj"], ["wte", "h.0.ln_1"]),
+    ],
+)
+def test_transformers_finds_the_reported_loss_in_the_saved_model(
+    train, base, tmp_path, options, changed, unchanged
+):
+    (tmp_path / "eval.txt").write_text(text := "77 big plum is a fruit.\n78 saw is a tool.\n")
+    result = train(
+        "text",
+        eval_data=tmp_path / "eval.txt",
+        max_steps=20,
+        learning_rate=3e-3,
+        sequence_length=64,
+        **options,
+    )
+    oracle = GPT2LMHeadModel.from_pretrained(tmp_path / "out")
+    ids = torch.tensor([AutoTokenizer.from_pretrained(tmp_path / "out").encode(text + "<|endoftext|>")])
+    assert oracle(ids, labels=ids).loss.item() == pytest.approx(result.eval_loss, abs=1e-4)
+    assert result.eval_loss < result.initial_loss - 0.5
+    ours = gpt2kit.GPTModel.from_pretrained(tmp_path / "out")(ids)[0].detach()
+    np.testing.assert_allclose(ours, oracle_logits(oracle, ids[0]), atol=1e-4)
+
+    before, after = load_file(base / "model.safetensors"), load_file(tmp_path / "out" / "model.safetensors")
+    assert before.keys() == after.keys()
+    for name in changed + unchanged:
+        change = after[f"transformer.{name}.weight"] - before[f"transformer.{name}.weight"]
+        assert change.any() == (name in changed), name
+    if "lora_rank" in options:
+        name = "transformer.h.1.mlp.c_proj.weight"
+        assert np.linalg.matrix_rank(after[name] - before[name], tol=1e-5) == 2
+
+
+def test_command_writes_a_model_metrics_and_a_plot(cli, base, files, tmp_path, real_plots):
+    options = ["-m", base, "--max-steps", 20, "--learning-rate", 0.01, "--epochs", 0.01, "--json"]
+    status, output, news = cli("finetune", "text", files["text"], "--out", tmp_path / "out", *options)
+    assert (status, json.loads(output)["steps"]) == (0, 20) and "Step 20: held-out loss" in news
+    records = metrics(tmp_path / "out")
+    assert [record["step"] for record in records] == list(range(21))
+    rates = [record["learning_rate"] for record in records[1:]]
+    assert (
+        rates[:2] == [0.005, 0.01] and rates[1:] == sorted(rates[1:], reverse=True) and 0 < rates[-1] < 0.001
+    )
+    assert (tmp_path / "out" / "loss.png").read_bytes().startswith(b"\x89PNG")
+    assert json.loads((tmp_path / "out" / "config.json").read_text())["gpt2kit"]["format_version"] == 1
+    assert not list((tmp_path / "out" / "run").glob("*.safetensors"))
+
+
+def test_from_scratch_trains_the_given_shape(train, tmp_path):
+    result = train(
+        "text", from_scratch=True, n_layers=1, emb_dim=16, n_heads=2, context_length=32, max_steps=10
+    )
+    config = GPT2LMHeadModel.from_pretrained(tmp_path / "out").config
+    assert (config.n_layer, config.n_embd, config.n_head, config.n_positions) == (1, 16, 2, 32)
+    assert result.eval_loss < result.initial_loss == pytest.approx(np.log(257), abs=0.1)
+
+
+def test_an_instruction_model_answers_and_stops(train, cli, tmp_path):
+    train("instruct", max_steps=40, learning_rate=0.01, batch_size=4)
+    lm = gpt2kit.load(tmp_path / "out", engine="torch")
+    for done in (lm.generate("5 pear", 20), lm.generate("6 saw", 20, input="x")):
+        assert (done.text, done.finish_reason) == ("Yes.", "stop")
+
+
+def test_the_best_model_is_kept_and_only_max_steps_overrides_early_stopping(train, tmp_path):
+    (tmp_path / "eval.txt").write_text(text := "ZQXJ KWVY ZZQQ XJKW")  # training makes this less likely
+    options = {"eval_data": tmp_path / "eval.txt", "learning_rate": 0.01, "batch_size": 16, "eval_every": 2}
+    result = train("text", epochs=30, **options)
+    losses = {r["step"]: r["eval_loss"] for r in metrics(tmp_path / "out")[1:] if "eval_loss" in r}
+    assert result.stopped_early and result.best_step == min(losses, key=losses.get) < result.steps
+    lm = gpt2kit.load(tmp_path / "out", engine="torch")
+    assert np.log(lm.score(text + "<|endoftext|>").perplexity) == pytest.approx(result.eval_loss, abs=1e-3)
+    longer = train("text", "longer", max_steps=result.steps + 9, keep="last", **options)
+    assert longer.steps == longer.best_step == result.steps + 9
+
+
+def test_the_seed_fixes_the_result_and_the_callers_state_is_untouched(train, base, tmp_path):
+    live = gpt2kit.GPTModel.from_pretrained(base)
+    before = torch.get_rng_state(), live.tok_emb.weight.clone()
+    runs = {"a": {}, "b": {"model": live}, "c": {"seed": 1}, "d": {"dropout": 0}}
+    for name, options in runs.items():
+        train("text", name, **{"max_steps": 3, "dropout": 0.1} | options)
+    a, b, c, d = ((tmp_path / name / "model.safetensors").read_bytes() for name in runs)
+    assert a == b and len({a, c, d}) == 3
+    torch.testing.assert_close((torch.get_rng_state(), live.tok_emb.weight), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"epochs": 0}, "epochs must be"),
+        ({"learning_rate": float("nan")}, "learning_rate must be"),
+        ({"batch_size": 1.5}, "batch_size must be"),
+        ({"lr": 1e-4}, "did you mean learning_rate"),
+        ({"sequence_length": 97}, "at most 96"),
+        ({"blocks": 3}, "--blocks is 3"),
+        ({"blocks": 1, "lora_rank": 4}, "leave one out"),
+        ({"n_layers": 1}, "add --from-scratch"),
+        ({"from_scratch": True, "train": "lora"}, "random weights"),
+        ({"label_column": "a"}, "not an option of text"),
+        ({"resume": True, "overwrite": True}, "give one"),
+        ({"data": ["a text"]}, "data must be a path"),
+    ],
+)
+def test_bad_options_are_named_and_nothing_is_written(train, tmp_path, options, message):
+    with pytest.raises(ValueError, match=message):
+        train("text", **options)
+    assert not (tmp_path / "out").exists()
+
+
+def test_classifier_learns_and_equals_transformers_on_a_padded_batch(sorter):
+    out, result = sorter
+    assert result.accuracy == 1 and result.confusion == [[3, 0, 0], [0, 3, 0], [0, 0, 3]]
+    oracle = GPT2ForSequenceClassification.from_pretrained(out)
+    logits = oracle(**AutoTokenizer.from_pretrained(out)(TEXTS, padding=True, return_tensors="pt")).logits
+    classifier = gpt2kit.load_classifier(out)
+    predictions = classifier.predict(TEXTS)
+    assert [found.label for found in predictions] == ["fruit", "tool", "=Café"]
+    assert list(predictions[0].probabilities) == list(oracle.config.id2label.values())
+    ours = [list(found.probabilities.values()) for found in predictions]
+    np.testing.assert_allclose(np.log(ours), logits.log_softmax(1).detach(), atol=1e-4)
+    assert classifier.predict(f" {TEXTS[1]}\n") == predictions[1]
+    assert classifier.predict("saw " * 100_000).truncated and not predictions[0].truncated
+    with pytest.raises(ValueError, match="text 2 is empty"):
+        classifier.predict(["saw", " "])
+
+
+def test_precision_and_recall():
+    measures = label_measures("abc", count_pairs([0, 0, 0, 1, 2], [0, 0, 1, 1, 1]))
+    assert measures["accuracy"] == 0.6 and measures["confusion"] == [[2, 1, 0], [0, 1, 0], [0, 1, 0]]
+    scores = [(score.precision, score.recall) for score in measures["labels"].values()]
+    assert scores == [(1, 2 / 3), (1 / 3, 1), (None, 0)]
+
+
+def test_a_finished_run_reports_again(cli, sorter, files):
+    status, output, _ = cli("finetune", "classify", files["classify"], "--out", sorter[0], "--resume")
+    lines = [line.split() for line in output.splitlines()]
+    assert status == 0 and ["tool", "100.0%", "100.0%", "3"] in lines and ["fruit", "0", "3", "0"] in lines
+
+
+def test_classify_command_labels_every_row_and_writes_no_formula(cli, sorter, tmp_path):
+    (tmp_path / "new.csv").write_text("id;Text\n1;=2+big mocha\n2;\n3;7 drill\n")
+    status, output, news = cli("classify", "--file", tmp_path / "new.csv", "-m", sorter[0])
+    header, *rows = csv.reader(io.StringIO(output))
+    assert status == 0 and header == ["id", "Text", "predicted", "p(=Café)", "p(fruit)", "p(tool)"]
+    assert [row[:3] for row in rows] == [
+        ["1", "'=2+big mocha", "'=Café"],
+        ["2", "", ""],
+        ["3", "7 drill", "tool"],
+    ]
+    assert "left unlabelled: 1" in news
+    (tmp_path / "new.txt").write_text("1, big pear\n\n7 drill\n")
+    _, output, _ = cli("classify", "--file", tmp_path / "new.txt", "-m", sorter[0], "--json")
+    assert [json.loads(line)["label"] for line in output.splitlines()] == ["fruit", "tool"]
+
+
+def test_classifying_does_not_import_torch(sorter):
+    program = "import sys; from gpt2kit.cli import main; main(sys.argv[1:]); print('torch' in sys.modules)"
+    command = [sys.executable, "-c", program, "classify", "7 drill", "-m", sorter[0], "--device", "cpu"]
+    lines = subprocess.run(command, capture_output=True, check=True).stdout.split()
+    assert (lines[0], lines[-1]) == (b"tool", b"False")
+
+
+def test_a_classifier_and_a_language_model_are_not_mixed_up(train, sorter, base):
+    with pytest.raises(gpt2kit.Error, match="not a classifier"):
+        gpt2kit.load_classifier(base)
+    with pytest.raises(gpt2kit.Error, match="is a classifier"):
+        train("text", model=sorter[0])
+    assert train("classify", model=sorter[0], max_steps=1).initial_loss == pytest.approx(
+        sorter[1].eval_loss, abs=1e-5
+    )
+
+
+def test_a_later_classifier_is_kept_unless_it_is_clearly_less_accurate(train, monkeypatch):
+    """Of 9 held-out texts, 6 right has a standard error of 1.4 texts."""
+    right = iter([0, 6, 5, 4])
+
+    def label_logits(trainer, examples):
+        true = torch.tensor([int(example.targets[0]) for example in examples])
+        return torch.eye(3)[(true + (torch.arange(9) >= next(right))) % 3]
+
+    monkeypatch.setattr("gpt2kit.training.Trainer.label_logits", label_logits)
+    result = train("classify", max_steps=3, eval_every=1)
+    assert (result.best_step, result.accuracy) == (2, 5 / 9)

@@ -1,0 +1,246 @@
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import gpt2kit
+from gpt2kit.training import Trainer
+
+VERSION_1 = Path(__file__).with_name("format_1")
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs Unix signals and limits")
+
+
+def weights(folder):
+    return (folder / "model.safetensors").read_bytes()
+
+
+def history(folder):
+    return [json.loads(line) | {"seconds": 0} for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def saved_step(folder):
+    return json.loads((folder / "run" / "run.json").read_text())["step"]
+
+
+def signal_at(step, number=signal.SIGINT):
+    return lambda done, total, note: done == step and signal.raise_signal(number)
+
+
+def command(task, data, out, base, *options):
+    arguments = [
+        "finetune",
+        task,
+        data,
+        "--out",
+        out,
+        "-m",
+        base,
+        "--device",
+        "cpu",
+        "--threads",
+        1,
+        *options,
+    ]
+    return ["-m", "gpt2kit", *map(str, [*arguments, "--precision", "float32"])]
+
+
+@pytest.mark.parametrize(
+    ("task", "options", "number", "ending"),
+    [
+        ("text", {"precision": "auto"}, signal.SIGINT, KeyboardInterrupt),
+        ("classify", {"blocks": 1}, signal.SIGTERM, SystemExit),
+        ("instruct", {"train": "lora", "micro_batch_size": 5}, signal.SIGINT, KeyboardInterrupt),
+    ],
+)
+def test_a_signal_saves_and_resume_ends_with_the_same_weights(
+    train, files, tmp_path, task, options, number, ending
+):
+    options = {"max_steps": 11, "dropout": 0.1, "eval_every": 4, "learning_rate": 1e-3} | options
+    unbroken, handler = train(task, "unbroken", **options), signal.getsignal(number)
+    with pytest.raises(ending):
+        train(task, progress=signal_at(3, number), **options)
+    assert saved_step(tmp_path / "out") == 3 and signal.getsignal(number) is handler
+    gpt2kit.GPTModel.from_pretrained(tmp_path / "out")
+    steps = []
+    resumed = gpt2kit.finetune(
+        task, files[task], tmp_path / "out", resume=True, progress=lambda *a: steps.append(a[0])
+    )
+    assert steps == list(range(3, 12)) and resumed.eval_loss == unbroken.eval_loss
+    assert weights(tmp_path / "out") == weights(tmp_path / "unbroken")
+    assert history(tmp_path / "out") == history(tmp_path / "unbroken")
+
+
+def test_resume_from_the_folder_as_it_was_around_every_change_to_it(train, tmp_path, monkeypatch):
+    """A kill leaves what was on disk at that moment, so a copy is taken on each side of every rename."""
+    moments, rename = [], Path.replace
+
+    def copy():
+        moments.append(
+            shutil.copytree(tmp_path / "out", tmp_path / f"moment-{len(moments)}", ignore=lambda *_: ["lock"])
+        )
+
+    options = {"max_steps": 3, "eval_every": 1, "save_every": 0, "dropout": 0.1}
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", lambda old, new: (copy(), rename(old, new), copy()))
+        train("text", **options)
+    assert len(moments) > 25
+    for moment in moments:
+        assert len(list(moment.glob("run/step-*"))) <= 2
+        if (moment / "model.safetensors").exists():
+            gpt2kit.GPTModel.from_pretrained(moment)
+            with (moment / "metrics.jsonl").open("a") as file:
+                file.write('{"step": 9, "lo')
+        train("text", moment.name, resume=True, **options)
+        assert weights(moment) == weights(tmp_path / "out") and history(moment) == history(tmp_path / "out")
+        assert {path.name for path in (moment / "run").iterdir()} <= {"run.json", "lock"}
+
+
+def test_a_real_kill_and_a_second_run_in_the_same_folder(train, base, files, tmp_path):
+    import psutil
+
+    out = tmp_path / "out"
+    arguments = command("text", files["text"], out, base, "--max-steps", 40, "--save-every", 0)
+    with subprocess.Popen([sys.executable, *arguments], stderr=subprocess.DEVNULL) as process:
+        try:
+            while process.poll() is None and not (
+                (out / "run" / "run.json").exists() and saved_step(out) > 1
+            ):
+                time.sleep(0.01)
+            psutil.Process(process.pid).suspend()
+            with pytest.raises(gpt2kit.Error, match="another run is using"):
+                train("text", overwrite=True)
+        finally:
+            process.kill()
+    assert 1 < saved_step(out) < 40
+    train("text", resume=True, save_every=300)
+    train("text", "unbroken", max_steps=40)
+    assert weights(out) == weights(tmp_path / "unbroken")
+
+
+def test_resume_refuses_whatever_has_changed(train, base, files, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        train("text", max_steps=5, progress=signal_at(2))
+    (tmp_path / "changed.txt").write_bytes(files["text"].read_bytes().replace(b"29 ", b"92 ", 1))
+    other = gpt2kit.GPTModel.from_pretrained(base)
+    other.final_norm.shift.data[0] += 1
+    for change, message in [
+        ({"data": tmp_path / "changed.txt"}, "has changed since"),
+        ({"max_steps": 6}, "has max_steps 5, not 6"),
+        ({"model": other}, "did not begin from"),
+        ({"resume": False}, "pass --resume"),
+    ]:
+        with pytest.raises(gpt2kit.Error, match=message):
+            train("text", **{"resume": True} | change)
+    state, record = tmp_path / "out/run/step-2.safetensors", tmp_path / "out/run/run.json"
+    state.write_bytes(state.read_bytes()[:-9])
+    with pytest.raises(gpt2kit.Error, match=r"step-2\.safetensors is missing or damaged"):
+        train("text", resume=True)
+    record.write_text(record.read_text().replace('"format_version": 1', '"format_version": 2'))
+    with pytest.raises(gpt2kit.Error, match="newer gpt2kit"):
+        train("text", resume=True)
+
+
+def test_a_model_is_replaced_only_when_asked_and_other_files_never(train, base, tmp_path):
+    out = shutil.copytree(base, tmp_path / "out")
+    (out / "notes.txt").write_text("mine")
+    for options, message in [
+        ({}, "already exists"),
+        ({"resume": True}, "no run to resume"),
+        ({"overwrite": True, "model": out}, "model to start from"),
+    ]:
+        with pytest.raises(gpt2kit.Error, match=message):
+            train("classify", max_steps=1, **options)
+    assert weights(out) == weights(base)
+    train("classify", max_steps=1, overwrite=True)
+    assert (
+        "score.weight" in load_file(out / "model.safetensors") and (out / "notes.txt").read_text() == "mine"
+    )
+
+
+@posix_only
+def test_a_full_disk_leaves_the_last_good_save(train, base, tmp_path):
+    import resource
+
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def fill_disk(step, total, note):
+        if step == 3:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (len(weights(base)) * 2, limits[1]))
+
+    try:
+        with pytest.raises(gpt2kit.Error, match=r"cannot write to .*--resume"):
+            train("text", max_steps=5, save_every=0, progress=fill_disk)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert saved_step(tmp_path / "out") == 2 and not (tmp_path / "out/run/partial").exists()
+    train("text", resume=True)
+    train("text", "unbroken", max_steps=5)
+    assert weights(tmp_path / "out") == weights(tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize("rate", [float("nan"), 50.0])
+@pytest.mark.parametrize("held_out", [{"eval_every": 2}, {"eval_fraction": 0}])
+def test_a_diverging_loss_leaves_the_last_good_save(train, tmp_path, monkeypatch, rate, held_out):
+    step, good = Trainer.step, []
+
+    def spoil(done, total, note):
+        if done == 2:
+            monkeypatch.setattr(Trainer, "step", lambda self, examples, _: step(self, examples, rate))
+        elif done == 3:
+            good.append(weights(tmp_path / "out"))
+
+    with pytest.raises(gpt2kit.Error, match=r"diverged at step [34] .*--learning-rate"):
+        train("text", max_steps=9, save_every=0, progress=spoil, **held_out)
+    assert [weights(tmp_path / "out")] == good and saved_step(tmp_path / "out") == 2
+
+
+def test_a_run_that_saved_nothing_can_simply_be_started_again(train):
+    with pytest.raises(gpt2kit.Error, match="diverged"):
+        train("text", max_steps=3, learning_rate=1e6)
+    assert train("text", max_steps=3).steps == 3
+
+
+def test_a_model_and_a_run_of_format_version_1_still_open(tmp_path, monkeypatch):
+    """Never regenerate these files: they stand for what users have on their disks."""
+    monkeypatch.chdir(shutil.copytree(VERSION_1, tmp_path / "copy"))
+    expected = json.loads(Path("expected.json").read_text())
+    lm = gpt2kit.load("stopped", engine="torch")
+    np.testing.assert_allclose(lm.logits([1, 2, 3])[-1], expected["logits_after_1_2_3"], atol=1e-5)
+    assert lm.checkpoint.template["prompt"] == "### Instruction:\n{instruction}\n\n### Response:\n"
+    result = gpt2kit.finetune("instruct", "data.jsonl", "stopped", tokenizer="stopped", resume=True)
+    assert (result.steps, result.eval_loss) == (8, pytest.approx(expected["final_eval_loss"], abs=1e-4))
+
+
+def test_two_processes_under_torchrun_give_the_result_of_one(train, base, files, tmp_path):
+    """Batches of 3, in micro-batches of 1, so that the shares are uneven."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    options = {"max_steps": 6, "batch_size": 3, "learning_rate": 1e-3, "micro_batch_size": 1, "eval_every": 2}
+    one = train("text", "one", **options)
+    with pytest.raises(KeyboardInterrupt):  # so that the two also have to share a saved state
+        train("text", "two", progress=signal_at(1), **options)
+    launcher = (
+        f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}".split()
+    )
+    arguments = command("text", files["text"], tmp_path / "two", base, "--resume", "--json")
+    loopback = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)} if os.name == "posix" else {}
+    done = subprocess.run(
+        [sys.executable, *launcher, *arguments], capture_output=True, text=True, env=os.environ | loopback
+    )
+    assert "in 2 processes" in done.stderr and done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["eval_loss"] == pytest.approx(one.eval_loss, abs=1e-5)
+    ours, theirs = (load_file(tmp_path / name / "model.safetensors") for name in ("one", "two"))
+    for name in ours:
+        # The keys' bias has no effect on the loss, so Adam moves it by rounding noise alone.
+        kept = np.r_[:48, 96:144] if name.endswith("c_attn.bias") else slice(None)
+        np.testing.assert_allclose(ours[name][kept], theirs[name][kept], atol=2e-5, err_msg=name)

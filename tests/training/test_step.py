@@ -1,0 +1,173 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn import functional as F
+from transformers import GPT2LMHeadModel
+
+import gpt2kit
+from gpt2kit.checkpoints import open_checkpoint
+from gpt2kit.modules import build_model
+from gpt2kit.training import Example, Trainer, hardware
+from gpt2kit.training.head_loss import head_losses
+from gpt2kit.training.objective import Objective, pack
+
+CPU = torch.device("cpu")
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+shapes = st.lists(st.tuples(st.integers(1, 40), st.integers(1, 40)), min_size=1, max_size=5)
+
+
+def model_of(base):
+    checkpoint = open_checkpoint(base)
+    return build_model(replace(checkpoint, config=replace(checkpoint.config, drop_rate=0.0)))
+
+
+def examples_of(shapes, seed=0):
+    draw = np.random.default_rng(seed)
+    return [Example(draw.integers(257, size=n), draw.integers(257, size=min(n, k))) for n, k in shapes]
+
+
+def oracle_loss(oracle, examples):
+    """Each example alone, so with no padding or packing at all."""
+    logits = [oracle(torch.tensor(tokens)[None]).logits[0, -len(targets) :] for tokens, targets in examples]
+    return F.cross_entropy(torch.cat(logits), torch.tensor(np.concatenate([e.targets for e in examples])))
+
+
+@given(st.integers(1, 9), st.sampled_from([1, 7, 2047, 2048, 2049, 4100]), st.booleans())
+def test_head_loss_and_gradients_equal_cross_entropy(rows, vocabulary, accumulate):
+    torch.manual_seed(rows)
+    hidden, head = torch.randn(rows, 8, requires_grad=True), torch.randn(vocabulary, 8, requires_grad=True)
+    targets, weights = torch.randint(vocabulary, (rows,)), torch.rand(rows)
+    targets[0] = vocabulary - 1
+    expected = F.cross_entropy(hidden @ head.T, targets, reduction="none")
+    to_hidden, to_head = torch.autograd.grad(expected @ weights, (hidden, head))
+    head.grad = torch.ones_like(head) if accumulate else None
+    losses = head_losses(hidden, head, targets, torch.float32)
+    (losses @ weights).backward()
+    torch.testing.assert_close(
+        (losses, hidden.grad, head.grad), (expected, to_hidden, to_head + accumulate), atol=2e-5, rtol=1e-4
+    )
+
+
+def test_bfloat16_loss_is_accurate_when_logits_lie_near_minus_100():
+    torch.manual_seed(0)
+    hidden, head, targets = torch.randn(64, 32), torch.randn(3000, 32) * 0.3, torch.randint(3000, (64,))
+    hidden[:, 0], head[:, 0] = 200, -0.5
+    expected = F.cross_entropy(hidden @ head.T, targets, reduction="none")
+    plain = F.cross_entropy((hidden.bfloat16() @ head.bfloat16().T).float(), targets, reduction="none")
+    ours = head_losses(hidden, head, targets, torch.bfloat16)
+    assert ours.dtype == torch.float32
+    assert (ours - expected).abs().max() < 0.03 < 0.15 < (plain - expected).abs().max()
+
+
+@settings(max_examples=15)
+@given(shapes, st.sampled_from([None, 1, 50]))
+def test_loss_of_any_batch_in_any_micro_batches_equals_transformers(base, shapes, micro_batch_tokens):
+    examples, oracle = examples_of(shapes), GPT2LMHeadModel.from_pretrained(base)
+    trainer = Trainer(model_of(base), precision="float32", micro_batch_tokens=micro_batch_tokens)
+    assert trainer.loss(examples) == pytest.approx(oracle_loss(oracle, examples).item(), abs=1e-4)
+
+
+@pytest.mark.parametrize("micro_batch_tokens", [None, 30])
+@pytest.mark.parametrize("shapes", [[(24, 24)] * 3, [(30, 4), (7, 7), (1, 1), (19, 12)]])
+def test_steps_follow_transformers_under_adamw(base, shapes, micro_batch_tokens):
+    oracle, model = GPT2LMHeadModel.from_pretrained(base), model_of(base)
+    groups = [
+        {"params": [p for p in oracle.parameters() if p.ndim == rank], "weight_decay": decay}
+        for rank, decay in ((2, 0.1), (1, 0.0))
+    ]
+    optimiser = torch.optim.AdamW(groups, 3e-3)
+    trainer = Trainer(model, precision="float32", micro_batch_tokens=micro_batch_tokens)
+    for step in range(6):
+        examples = examples_of(shapes, seed=step % 2)
+        expected = oracle_loss(oracle, examples)
+        expected.backward()
+        torch.nn.utils.clip_grad_norm_(oracle.parameters(), 1.0)
+        optimiser.step()
+        optimiser.zero_grad()
+        assert trainer.step(examples, 3e-3).item() == pytest.approx(expected.item(), abs=2e-4)
+    torch.testing.assert_close(model.tok_emb.weight, oracle.transformer.wte.weight, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("shapes", [[(24, 24)] * 3, [(30, 4), (7, 7), (19, 12)]])
+def test_bfloat16_gradients_are_close_to_float32_and_the_model_is_left_as_it_was(base, shapes):
+    model, batch, gradients = model_of(base), pack(examples_of(shapes), CPU), []
+    attributes = [set(vars(layer)) for layer in model.modules()]
+    for dtype in (torch.float32, torch.bfloat16):
+        model.zero_grad()
+        Objective(model, dtype)(batch).backward()
+        gradients.append({name: p.grad for name, p in model.named_parameters() if "W_key.bias" not in name})
+    for name, exact in gradients[0].items():
+        assert 0 < (gradients[1][name] - exact).norm() < 0.08 * exact.norm(), name
+    assert attributes == [set(vars(layer)) for layer in model.modules()] and not model.tok_emb.sparse
+
+
+def test_kept_output_of_frozen_blocks_gives_the_same_loss(base):
+    model = model_of(base).requires_grad_(False)
+    model.trf_blocks[1].requires_grad_(True)
+    trainer, examples = Trainer(model, precision="float32"), examples_of([(30, 4), (7, 7), (19, 12)])
+    kept = list(trainer.run_frozen_blocks(examples))
+    assert [example.tokens.shape for example in kept] == [(30, 48), (7, 48), (19, 48)]
+    assert trainer.step(kept[::-1], 0.0).item() == pytest.approx(trainer.loss(examples), abs=1e-5)
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [((7, 5), torch.float32), ((8, 0), torch.bfloat16)])
+def test_cuda_uses_bfloat16_only_where_the_card_has_it(monkeypatch, capability, dtype):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert hardware.arithmetic("auto", torch.device("cuda")) == dtype
+    if dtype == torch.float32:
+        with pytest.raises(gpt2kit.Error, match="no bfloat16"):
+            hardware.arithmetic("bfloat16", torch.device("cuda"))
+
+
+def test_off_the_cpu_a_pass_uses_fused_attention_and_reads_nothing_back(monkeypatch):
+    """The meta device has no values, so any read by the host would fail."""
+    calls, fused = [], F.scaled_dot_product_attention
+    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *a, **k: calls.append(k) or fused(*a, **k))
+    with torch.device("meta"):
+        model = gpt2kit.GPTModel(gpt2kit.GPTConfig(257, 64, 16, 2, 2, drop_rate=0.0))
+    Objective(model, torch.float32)(pack(examples_of([(9, 3), (4, 4)]), torch.device("meta"))).backward()
+    assert calls == [{"dropout_p": 0.0, "is_causal": True}] * 2
+    assert model.tok_emb.weight.grad.shape == (257, 16)
+
+
+def test_micro_batch_shrinks_with_memory_until_nothing_fits(monkeypatch):
+    def fitting(free):
+        monkeypatch.setattr(hardware, "free_memory", lambda device: free)
+        return hardware.tokens_that_fit(per_token=10**6, longest=256, n_trained=10**8, device=CPU)
+
+    assert fitting(10**11) == 1024 > fitting(2.2e9) > fitting(1.7e9) == 256
+    with pytest.raises(gpt2kit.Error, match=r"needs another 1\.7 GB.*--train lora"):
+        fitting(1.5e9)
+
+
+@pytest.mark.gpu
+@needs_cuda
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-3), ("auto", 0.05)])
+def test_cuda_steps_follow_the_cpu(base, precision, tolerance):
+    cpu, cuda = (
+        Trainer(model_of(base), precision="float32"),
+        Trainer(model_of(base).cuda(), precision=precision),
+    )
+    examples = examples_of([(30, 4), (7, 7), (19, 12)])
+    for _ in range(4):
+        assert cuda.step(examples, 1e-3).item() == pytest.approx(
+            cpu.step(examples, 1e-3).item(), abs=tolerance
+        )
+
+
+def test_a_classifier_also_learns_from_each_prefix_of_a_text():
+    torch.manual_seed(0)
+    model = gpt2kit.GPTModel(gpt2kit.GPTConfig(257, 64, 16, 2, 2, drop_rate=0.0, n_labels=3))
+    torch.nn.init.normal_(model.out_head.weight)
+    examples = [Example(np.array([5, 6, 7]), np.array([2])), Example(np.array([8]), np.array([0]))]
+    first, second = (
+        -model(torch.tensor(tokens)[None])[0].log_softmax(1)[:, label[0]] for tokens, label in examples
+    )
+    trainer = Trainer(model, precision="float32")
+    assert trainer.loss(examples) == pytest.approx((first[2] + second).item() / 2, abs=1e-5)
+    expected = (first @ torch.tensor([0.05, 0.1, 0.85]) + second) / 2
+    assert trainer.step(examples, 0.0).item() == pytest.approx(expected.item(), abs=1e-5)
