@@ -54,9 +54,13 @@ class ModelFiles:
         if form == "F32.gguf":
             return [sys.executable, "-m", "gpt2kit", "convert", self.original, out, "--to", "gguf"]
         if form.endswith(".gguf"):
-            quantiser = [python_of("llama-native", self.cache), "-m", "benchmarks.compare.adapters.llama"]
+            quantiser = [
+                str(python_of("llama-native", self.cache)),
+                "-m",
+                "benchmarks.compare.adapters.llama",
+            ]
             return [*quantiser, self.source("F32.gguf"), out, out.stem]
-        tool = [python_of("converters", self.cache), "-m"]
+        tool = [str(python_of("converters", self.cache)), "-m"]
         if form == "ctranslate2":  # it quantises as it loads
             tool += ["ctranslate2.converters.transformers", "--copy_files", "tokenizer.json"]
             return [*tool, "--model", self.original, "--output_dir", out]

@@ -55,7 +55,7 @@ class Runtime(Adapter):
         buffer = ctypes.create_string_buffer(256 * len(tokens))
         ids = (api.llama_token * len(tokens))(*tokens)
         size = api.llama_detokenize(self.model.vocab, ids, len(ids), buffer, len(buffer), False, True)
-        return buffer[:size].decode(errors="replace")  # type: ignore[union-attr]
+        return ctypes.string_at(buffer, size).decode(errors="replace")
 
     def generate(self, prompts: list[str], new_tokens: int, seed: int) -> Generated:
         context, sampler = self._empty_context(len(prompts)), LlamaSampler()
