@@ -4,6 +4,10 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+# The tests' many small models stay out of the user's own cache.
+os.environ["GPT2KIT_CACHE"] = str(Path(__file__).parent.parent / ".pytest_cache" / "gpt2kit")
+os.environ["GPT2KIT_CACHE_GB"] = "6"
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )

@@ -1,7 +1,12 @@
 """Tiny models made by transformers, the oracle of most tests."""
 
+import os
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
+import numpy as np
 import torch
 from huggingface_hub import hf_hub_download
 from transformers import GPT2Config, GPT2LMHeadModel
@@ -29,3 +34,22 @@ def save_tiny_model(folder, seed=0, **config):
 def oracle_logits(model, tokens):
     with torch.no_grad():
         return model(torch.tensor([list(tokens)])).logits[0].numpy()
+
+
+def log_softmax(logits):
+    return torch.tensor(np.asarray(logits)).double().log_softmax(-1).numpy()
+
+
+def mean_kl(exact_logits, other_logits):
+    exact, other = log_softmax(exact_logits), log_softmax(other_logits)
+    return (np.exp(exact) * (exact - other)).sum(-1).mean()
+
+
+def run_python(*arguments, stdin=None, **environment):
+    """A new interpreter, which must succeed."""
+    settings = {**os.environ, **{name: str(value) for name, value in environment.items()}}
+    command = [sys.executable, *map(str, arguments)]
+    root = Path(__file__).parent.parent
+    done = subprocess.run(command, env=settings, input=stdin, capture_output=True, cwd=root, timeout=600)
+    assert done.returncode == 0, (done.stdout + done.stderr).decode(errors="replace")[-4000:]
+    return done.stdout.decode()

@@ -29,7 +29,7 @@ def require_extra(module: str, purpose: str) -> None:
     if find_spec(module) is None:
         extra = "torch" if module == "matplotlib" else module
         raise MissingExtraError(
-            f"{purpose} needs {module}: install gpt2kit with its '{extra}' extra, or run: pip install {module}"
+            f"{purpose} needs {module}: install gpt2kit's '{extra}' extra, or run: pip install {module}"
         )
 
 

@@ -96,7 +96,7 @@ class LanguageModel:
 
     def logits(self, token_ids: Iterable[int]) -> Floats:
         """The next-token logits after each token, as [tokens, vocabulary]."""
-        tokens = self._fitted(self._token_ids(token_ids), None)
+        tokens = self._fitted(self._token_ids(token_ids), truncate=False)
         logits = np.empty((len(tokens), self.config.vocab_size), np.float32)
         cache = self.engine.new_cache(max(1, len(tokens)))
         for start in range(0, len(tokens), _LOGITS_AT_ONCE):
@@ -138,8 +138,11 @@ class LanguageModel:
             )
         if isinstance(prompt, str):
             text = apply_template(template, prompt, input) if template else prompt
-            if options.truncate:  # no more than this could fit, so the rest need not be tokenised
-                text = text[-2 * _LONGEST_TOKEN * self.config.context_length :]
+            # No more than this could fit, so the rest need not be tokenised.
+            longest = 8 * _LONGEST_TOKEN * self.config.context_length
+            if len(text) > max(longest, 10**6) and not options.truncate:
+                raise _too_long(f"{len(text):,} characters", self.config.context_length)
+            text = text[-longest:] if options.truncate else text
             prompt = self.tokenizer.encode(text)
         if tokens := self._fitted(self._token_ids(prompt), options.truncate):
             return tokens
@@ -175,14 +178,15 @@ class LanguageModel:
         check_tokens(tokens, self.config.vocab_size)
         return tokens
 
-    def _fitted(self, tokens: list[int], truncate: bool | None) -> list[int]:
-        window = self.config.context_length
-        if len(tokens) > window and not truncate:
-            remedy = "shorten it" if truncate is None else "shorten it, or set truncate to keep its end"
-            raise ArgumentError(
-                f"the prompt has {len(tokens)} tokens and the model's window is {window}: {remedy}"
-            )
-        return tokens[-window:]
+    def _fitted(self, tokens: list[int], truncate: bool) -> list[int]:
+        if len(tokens) > self.config.context_length and not truncate:
+            raise _too_long(f"{len(tokens)} tokens", self.config.context_length)
+        return tokens[-self.config.context_length :]
+
+
+def _too_long(size: str, window: int) -> ArgumentError:
+    remedy = "shorten it, or generate with truncate to keep its end"
+    return ArgumentError(f"the prompt has {size} and the model's window is {window} tokens: {remedy}")
 
 
 def _as_list(prompt: Any) -> Any:

@@ -22,5 +22,5 @@ def require_memory(needed: int, name: str, remedy: str = "choose a smaller model
     """Refuse a model before it is loaded, rather than have the system kill the process."""
     if needed > (available := available_memory()):
         raise CheckpointError(
-            f"{name} needs {needed / 1e9:.1f} GB of memory and {available / 1e9:.1f} GB is available: {remedy}"
+            f"{name} needs {needed / 1e9:.1f} GB of memory, but {available / 1e9:.1f} GB is free: {remedy}"
         )

@@ -64,6 +64,11 @@ class MultiHeadAttention(nn.Module):
         gathered = self.attend(queries, keys, values)  # [batch, heads, time, head_dim]
         return self.out_proj(gathered.transpose(1, 2).flatten(2))  # [batch, time, d_out]
 
+    @property
+    def out(self) -> nn.Linear:
+        """`out_proj`, as some courses' loaders spell it."""
+        return self.out_proj
+
     def split_heads(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (self.num_heads, self.head_dim)).transpose(1, 2)
 

@@ -81,6 +81,10 @@ def check_tokens(tokens: Sequence[int], vocab_size: int) -> None:
 
 def check_runs(runs: Sequence[Run], config: GPTConfig) -> None:
     """Every engine calls this first, so that no input can lead a kernel outside an array."""
+    if len(runs) > 1:
+        caches = [id(run.cache) for run in runs if run.cache is not None]
+        if len(set(caches)) < len(caches):
+            raise ArgumentError("two runs in one call cannot share a cache")
     for cache, tokens, outputs, _ in runs:
         start, room = (cache.length, cache.capacity) if cache else (0, config.context_length)
         room = min(room, config.context_length)

@@ -6,14 +6,14 @@ from functools import cached_property
 from gpt2kit.generation.drafting import Drafter
 from gpt2kit.generation.sequence import Logprob, Sequence
 
-_PROMPT_ROWS = 2048
+_PROMPT_ROWS = 1024
 
 
 class Batch:
     """For one thread at a time. After a step raises, cancel the sequences that are `running`."""
 
     def __init__(self, drafter: Drafter, prompt_rows: int = _PROMPT_ROWS) -> None:
-        """While some sequences are generating, a step reads at most `prompt_rows` tokens of prompts."""
+        """A step reads at most `prompt_rows` tokens of prompts, or twice that if none is generating."""
         self._drafter, self._engine, self._prompt_rows = drafter, drafter.engine, prompt_rows
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
@@ -70,7 +70,7 @@ class Batch:
         if not reading:
             return self.running.copy()
         ready = [sequence for sequence in self.running if sequence.unread == 1]
-        rows = self._prompt_rows if ready else max(self._prompt_rows, _PROMPT_ROWS)
+        rows = self._prompt_rows * (1 if ready else 2)
         for sequence in sorted(
             reading, key=lambda sequence: sequence.unread > self._prompt_rows
         ):  # short first

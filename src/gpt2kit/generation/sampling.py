@@ -29,7 +29,7 @@ _per_thread = threading.local()
 
 
 @kernel
-def _uniform(key: int, token: int) -> float:
+def _uniform(key: int, token: int) -> np.float32:
     """Between 0 and 1: MurmurHash3's finaliser of a Weyl sequence, as in SplitMix."""
     x = np.uint32(np.uint32(key) + np.uint32(token) * np.uint32(0x9E3779B9))
     x = np.uint32((x ^ (x >> 16)) * 0x85EBCA6B)

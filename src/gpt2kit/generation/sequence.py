@@ -58,7 +58,7 @@ class Sequence:
         choice: int = 0,
         score_prompt: bool = False,
     ) -> None:
-        """`prompt` is from `LanguageModel.prompt_tokens`. Choices with one seed differ, the same way each time."""
+        """`prompt` is from `LanguageModel.prompt_tokens`. Each `choice` of one seed has its own text."""
         self.options, self.choice, self._tokenizer = options, choice, tokenizer
         self.tokens, self.prompt_length = array("i", prompt), len(prompt)
         self.pieces: list[str] = []  # the text so far: a piece, perhaps empty, for each token drawn
@@ -136,7 +136,7 @@ class Sequence:
                 self.finish_reason = "stop" if is_end or self._text.stopped else "length"
                 return
         if len(self.tokens) - self.window_start > self.cache.capacity:
-            # Positions are absolute, so a window cannot slide. Restarting it now and then keeps the cost flat.
+            # Positions are absolute, so a window cannot slide. Rare restarts keep the cost flat.
             self.window_start = len(self.tokens) - max(1, self.cache.capacity * 3 // 4)
             self.cache.length = 0
 

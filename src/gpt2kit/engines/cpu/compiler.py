@@ -72,14 +72,16 @@ class _KernelCache(caching.FunctionCache):
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         # The base class first loads Numba's whole compiler, which finished code has no use for.
-        with suppress(Exception):  # a damaged file is as good as none
-            if compiled := self._load_overload(signature, context):
-                return compiled
-        _announce_compiling()
-        return None
+        try:
+            compiled = self._load_overload(signature, context)
+        except Exception:  # a damaged file is as good as none
+            compiled = None
+            with suppress(OSError):
+                self.flush()
+        if compiled is None:
+            _announce_compiling()
+        return compiled
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
-        with suppress(OSError):  # the folder is read-only or full
-            self._impl.locator.ensure_cache_path()
-            self.flush()  # replaces the index, which may be the damaged file
+        with suppress(Exception):  # the folder is read-only, full or damaged
             self._save_overload(signature, compiled)

@@ -73,7 +73,7 @@ class CpuEngine(Runner):
     def _quantised(self) -> Arrays:
         def build() -> Pieces:
             observed = partial(_ObservedRunner, self._checkpoint.config, self._exact, self._threads)
-            return quantised_pieces(self._checkpoint, measure_inputs(observed))
+            return quantised_pieces(self._exact, measure_inputs(observed))
 
         return self._exact | self._prepared("int8", build)
 

@@ -84,7 +84,7 @@ def position_of(values: Pointer, count: int, value: float) -> int:
 
 
 @kernel
-def cutoff(values: Pointer, count: int, keep: int) -> float:
+def cutoff(values: Pointer, count: int, keep: int) -> np.float32:
     """The `keep` largest values, and those tied with them, are at least this. Found by halving."""
     negated = v.splat(-np.inf)
     for i in range(0, count, LANES):

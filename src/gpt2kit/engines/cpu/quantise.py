@@ -17,9 +17,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2kit.checkpoints import Checkpoint
+from gpt2kit.cache import Arrays
 from gpt2kit.engines.cpu.target import PANEL
-from gpt2kit.engines.cpu.weights import HEAD, Pieces, in_panels, linears
+from gpt2kit.engines.cpu.weights import HEAD, Pieces, in_panels
 from gpt2kit.engines.protocol import Engine, Floats, Run
 
 ROUGH_HEAD = "rough_head"
@@ -27,7 +27,6 @@ Observer = Callable[[str, Floats], None]
 
 _SAMPLE_TEXTS, _SAMPLE_TOKENS = 16, 32
 _NIBBLE_STEP = 0.335  # in deviations: the best step for 16 even levels of a normal distribution
-_ROWS_AT_ONCE = 512  # keeps the temporaries in the processor's cache
 _HADAMARD = np.array([[(-1) ** (i & j).bit_count() for j in range(PANEL)] for i in range(PANEL)], np.float32)
 
 
@@ -69,37 +68,41 @@ def _to_nibbles(rotated: Floats) -> tuple[NDArray[np.int8], Floats]:
 
 
 def _round_rows(
-    weight: Floats,
+    panels: Floats,
     centre: Floats | float,
     spread: Floats,
     rounding: Callable[[Floats], tuple[NDArray, Floats]],
 ) -> tuple[NDArray[np.int8], Floats]:
-    levels, scales = np.empty(weight.shape, np.int8), np.empty(len(weight), np.float32)
-    for start in range(0, len(weight), _ROWS_AT_ONCE):
-        part = slice(start, start + _ROWS_AT_ONCE)
-        evened = np.multiply(weight[part] - centre, spread / PANEL, order="C")
-        levels[part], scales[part] = rounding((evened.reshape(-1, PANEL) @ _HADAMARD).reshape(evened.shape))
-    return levels, scales
+    """A row of bytes and a scale for each output. A panel at a time, to stay in the processor's cache."""
+    rounded = []
+    for panel in panels:
+        evened = np.multiply(panel.T - centre, spread / PANEL, order="C")
+        rounded.append(rounding((evened.reshape(-1, PANEL) @ _HADAMARD).reshape(evened.shape)))
+    levels, scales = zip(*rounded, strict=True)
+    return np.concatenate(levels), np.concatenate(scales)
 
 
-def quantised_pieces(checkpoint: Checkpoint, inputs: dict[str, Spread]) -> Pieces:
-    for name, gain, shift, weight, bias in linears(checkpoint):
-        mean, variance = inputs[name]
+def quantised_pieces(exact: Arrays, inputs: dict[str, Spread]) -> Pieces:
+    for name, (mean, variance) in inputs.items():
+        gain, shift, bias = (exact[f"{name}.{part}"].view(np.float32) for part in ("gain", "shift", "bias"))
+        panels = exact[f"{name}.weights"].view(np.float32).reshape(-1, len(gain), PANEL)
         spread = (variance + variance.mean() / 10 + 1e-12) ** 0.25
-        centre = weight.mean(0) if name == HEAD else 0.0  # moves all logits alike, which changes nothing
-        levels, scales = _round_rows(weight, centre, spread, _to_bytes)
+        centre = (
+            panels.mean(0).mean(1) if name == HEAD else 0.0
+        )  # moves all logits alike, which changes nothing
+        levels, scales = _round_rows(panels, centre, spread, _to_bytes)
         pieces = {
             f"{name}.gain": gain / spread,
             f"{name}.shift": (shift - mean) / spread,
-            f"{name}.bias": bias + weight @ mean,
+            f"{name}.bias": bias + (mean @ panels).ravel(),
             f"{name}.scales": scales,
             f"{name}.column_sums": levels.sum(1, dtype=np.int32),
             f"{name}.weights": in_panels(levels.view(np.int32)),
         }
         if name == HEAD:
             # A 4-bit head finds the likely tokens for half the reading; 8-bit rows then score just those.
-            rough, rough_scales = _round_rows(weight, centre, spread, _to_nibbles)
-            nibbles = (rough.view(np.uint32) & 0xF0F0F0F0).reshape(len(weight), -1, 2)
+            rough, rough_scales = _round_rows(panels, centre, spread, _to_nibbles)
+            nibbles = (rough.view(np.uint32) & 0xF0F0F0F0).reshape(len(rough), -1, 2)
             pieces |= {
                 f"{HEAD}.rows": levels,
                 f"{ROUGH_HEAD}.bias": pieces[f"{HEAD}.bias"],

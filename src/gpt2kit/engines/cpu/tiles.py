@@ -73,6 +73,15 @@ def _decode(b: Builder, kind: int, at: Value, register: ir.Type) -> list[Value]:
     return [b.or_(b.and_(half, high), middle) for half in (stored, b.shl(stored, four))]
 
 
+def _forbid_unrolling(latch: ir.Block) -> None:
+    """Unrolled, a full tile runs out of registers, and a spill that straddles a page is very slow."""
+    module = latch.module
+    rule = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
+    loop = ir.MDValue(module, [], name=str(len(module.metadata)))
+    loop.operands = (loop, rule)  # a loop's node names itself first
+    latch.terminator.set_metadata("llvm.loop", loop)
+
+
 def _emit_tile(b: Builder, kind: int, rows: int, arguments: tuple[Value, ...]) -> None:
     x, x_stride, panel, lines, out, out_stride, resume, ahead, ahead_step = arguments
     is_float = kind in (FLOAT32, FLOAT16)
@@ -124,6 +133,8 @@ def _emit_tile(b: Builder, kind: int, rows: int, arguments: tuple[Value, ...]) -
                         total, w = b.load(sums[r, j]), weights[j][word]
                         total = v.fma(b, spread, w, total) if is_float else _register_dot(b, total, spread, w)
                         b.store(total, sums[r, j])
+            latch = b.block
+        _forbid_unrolling(latch)
 
         for cell in cells:
             v.write(b, places[cell], b.load(sums[cell]))

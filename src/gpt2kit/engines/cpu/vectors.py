@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import binding, ir
+from llvmlite.ir import IRBuilder as Builder
 from numba import from_dtype, types
 from numba.core import cgutils
 from numba.core.typing.templates import ConcreteTemplate, infer, infer_global
@@ -19,7 +20,6 @@ from numba.extending import lower_builtin, models, register_model
 
 from gpt2kit.engines.cpu.target import HAS_HALF, IS_X86, LANES
 
-Builder = ir.IRBuilder
 Value = Any
 
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))

@@ -1,0 +1,185 @@
+"""The kernels against NumPy. `test_processors.py` runs this file again for other instruction sets."""
+
+import ctypes
+import math
+import mmap
+import sys
+from types import SimpleNamespace
+
+import numba
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gpt2kit.checkpoints import Checkpoint
+from gpt2kit.config import GPTConfig
+from gpt2kit.engines.cpu import key_values, maths, program, runner, target, tiles
+from gpt2kit.engines.cpu import vectors as v
+from gpt2kit.engines.cpu.engine import CpuEngine
+from gpt2kit.engines.protocol import Run
+from gpt2kit.generation import sampling
+from gpt2kit.generation.options import Options
+
+seeds = st.integers(0, 2**32 - 1)
+
+
+@numba.njit
+def multiply(kind, rows, x, x_stride, panel, lines, out, resume):
+    none = np.int64(0)
+    tiles.multiply(kind, rows, x, x_stride, panel, lines, out, np.int64(256), resume, panel, none, none)
+
+
+@numba.njit
+def apply_functions(x, out, count):
+    for i in range(0, count, 16):
+        vector = v.load(v.floats(x) + i)
+        v.store(v.floats(out) + i, maths.exp(vector))
+        v.store(v.floats(out) + count + i, maths.gelu_tanh(vector))
+        v.store(v.floats(out) + 2 * count + i, maths.gelu(vector))
+
+
+@numba.njit
+def shortlist(values, count, keep, positions, scratch):
+    return maths.shortlist(v.floats(values), count, keep, v.ints(positions), v.floats(scratch))
+
+
+def product(kind, x, panel, start):
+    out = start.copy()
+    multiply(kind, len(x), x.ctypes.data, x.strides[0], panel.ctypes.data, len(panel), out.ctypes.data, 1)
+    return out
+
+
+@given(rows=st.integers(1, 20), lines=st.integers(1, 70), half=st.booleans(), seed=seeds)
+def test_float_products(rows, lines, half, seed):
+    random, half = np.random.default_rng(seed), half and target.HAS_HALF
+    x, start = (
+        random.standard_normal((rows, lines), np.float32),
+        random.standard_normal((rows, 64), np.float32),
+    )
+    panel = random.standard_normal((lines, 64)).astype(np.float16 if half else np.float32)
+    kind = tiles.FLOAT16 if half else tiles.FLOAT32
+    out = product(kind, x, panel, start)
+    np.testing.assert_allclose(out, start + x @ panel.astype(float), atol=1e-4)
+    np.testing.assert_array_equal(out[-1:], product(kind, x[-1:], panel, start[-1:]))
+
+
+@given(
+    rows=st.integers(1, 20),
+    lines=st.integers(1, 70),
+    nibbles=st.booleans(),
+    extreme=st.booleans(),
+    seed=seeds,
+)
+def test_byte_products_are_exact(rows, lines, nibbles, extreme, seed):
+    random, depth = np.random.default_rng(seed), lines * (8 if nibbles else 4)
+    levels = [-127, 127] if extreme else range(-127, 128)
+    x, weights = random.choice(levels, (rows, depth)), random.choice(levels, (64, depth))
+    stored = weights.astype(np.int8).view(np.uint32)
+    if nibbles:
+        weights = weights // 16 * 16 + 8
+        stored = stored[:, ::2] & 0xF0F0F0F0 | (stored[:, 1::2] & 0xF0F0F0F0) >> 4
+    x, start = x + target.ACTIVATION_OFFSET, random.integers(1000, size=(rows, 64), dtype=np.int32)
+    out = product(tiles.INT4 if nibbles else tiles.INT8, x.astype(np.uint8), stored.T.copy(), start)
+    np.testing.assert_array_equal(out, start + x @ weights.T)
+
+
+def test_functions_of_a_vector():
+    x = np.linspace(-60, 60, 16000, dtype=np.float32)
+    out, exact = np.empty((3, len(x)), np.float32), x.astype(float)
+    apply_functions(x.ctypes.data, out.ctypes.data, len(x))
+    np.testing.assert_allclose(out[0], np.exp(exact), rtol=3e-7)
+    bent = np.tanh(math.sqrt(2 / math.pi) * (exact + 0.044715 * exact**3))
+    np.testing.assert_allclose(out[1], exact * (1 + bent) / 2, atol=1e-6)
+    np.testing.assert_allclose(out[2], [n * (1 + math.erf(n / math.sqrt(2))) / 2 for n in exact], atol=1e-6)
+
+
+@given(
+    count=st.integers(1, 9000), keep=st.integers(1, 1500), levels=st.sampled_from([1, 7, 10**6]), seed=seeds
+)
+def test_a_shortlist_holds_the_largest_values_and_their_ties(count, keep, levels, seed):
+    original = (np.random.default_rng(seed).integers(levels, size=count) / levels - 0.5).astype(np.float32)
+    values = np.concatenate([original, np.full(16, 9, np.float32)])
+    positions, scratch = np.empty(count, np.int32), np.empty(count, np.float32)
+    kept = shortlist(values.ctypes.data, count, keep, positions.ctypes.data, scratch.ctypes.data)
+    np.testing.assert_array_equal(values[:kept], original[positions[:kept]])
+    needed = np.flatnonzero(original >= np.sort(original)[-min(keep, count)])
+    assert set(needed) <= set(positions[:kept])
+    assert kept <= 2 * len(needed) + 16
+
+
+def random_checkpoint(config, seed=0):
+    random = np.random.default_rng(seed)
+    tensors = {
+        name: random.standard_normal(shape, np.float32) for name, shape in config.tensor_shapes().items()
+    }
+    tensors |= {name: x / np.float32(x.shape[1] ** 0.5) for name, x in tensors.items() if x.ndim == 2}
+    return Checkpoint("random", "test", config, tensors, lambda: None)
+
+
+def numpy_logits(checkpoint, tokens):
+    config, w = checkpoint.config, checkpoint.tensors
+
+    def norm(x, name):
+        return (x - x.mean(1)[:, None]) / np.sqrt(x.var(1) + 1e-5)[:, None] * w[f"{name}.scale"] + w[
+            f"{name}.shift"
+        ]
+
+    def linear(x, name):
+        return x @ w[f"{name}.weight"].T + w[f"{name}.bias"]
+
+    x = w["tok_emb.weight"][tokens].astype(float) + w["pos_emb.weight"][: len(tokens)]
+    for block in (f"trf_blocks.{i}" for i in range(config.n_layers)):
+        parts = (
+            linear(norm(x, f"{block}.norm1"), f"{block}.att.W_{part}") for part in ("query", "key", "value")
+        )
+        queries, keys, values = (np.stack(np.split(part, config.n_heads, 1)) for part in parts)
+        weights = np.tril(np.exp(queries @ keys.swapaxes(1, 2) / config.head_dim**0.5))
+        x = x + linear(np.hstack(weights / weights.sum(2, keepdims=True) @ values), f"{block}.att.out_proj")
+        x = x + linear(
+            np.maximum(linear(norm(x, f"{block}.norm2"), f"{block}.ff.layers.0"), 0), f"{block}.ff.layers.2"
+        )
+    return norm(x, "final_norm") @ w["tok_emb.weight"].T
+
+
+def fenced_zeros(count, dtype=np.uint8, at_start=False):
+    """An array right beside a page that cannot be touched."""
+    size, page = count * np.dtype(dtype).itemsize, mmap.PAGESIZE
+    inner = -(-size // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
+    for fence in (0, page + inner):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + fence), page, 0) == 0
+    return memory[page if at_start else page + inner - size :][:size].view(dtype)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@settings(max_examples=12)
+@given(
+    heads=st.integers(1, 3),
+    head_dim=st.sampled_from([5, 21, 64, 70]),
+    vocabulary=st.sampled_from([2, 63, 64, 2048, 2050]),
+    window=st.sampled_from([1, 13, 64, 128, 129]),
+    at_start=st.booleans(),
+)
+def test_the_whole_model_is_right_and_stays_inside_its_arrays(heads, head_dim, vocabulary, window, at_start):
+    config = GPTConfig(vocabulary, window, heads * head_dim, heads, n_layers=2, activation="relu")
+    checkpoint, tokens = random_checkpoint(config), [(i * 7 - 1) % vocabulary for i in range(window)]
+    expected = numpy_logits(checkpoint, tokens)
+    with pytest.MonkeyPatch.context() as patch:
+        for module in (sys.modules["gpt2kit.cache"], key_values, program, runner, sampling):
+            patch.setattr(module, "aligned_zeros", lambda *a: fenced_zeros(*a, at_start=at_start))
+        patch.setattr(key_values, "_SPARE_BYTES", 0)
+        patch.setattr(key_values.CpuCache, "_spares", key_values.deque())
+        patch.setattr(runner, "_PASS_ROWS", 1)
+        patch.setattr(sampling, "_per_thread", SimpleNamespace())
+        for precision, tolerance in (("float32", 1e-3), ("int8", 0.1)):
+            engine = CpuEngine(checkpoint, precision)
+            for cache in (None, engine.new_cache(window)):
+                errors = (
+                    np.stack([values for values, _ in engine.logits([Run(cache, tokens, window)])]) - expected
+                )
+                assert errors.std(1).mean() < tolerance
+            engine.score([Run(None, tokens, window)], tokens, 2, np.ones((1, vocabulary), np.float32))
+            for options in (Options(), Options(top_k=40), Options(top_p=0.5, frequency_penalty=1)):
+                sampler = sampling.Sampler(options, vocabulary)
+                assert 0 <= sampler.draw(*engine.logits([Run(None, tokens, 1, sampler.best)]), 0) < vocabulary

@@ -1,0 +1,105 @@
+"""Other people's machines: instruction sets, threading layers, forks."""
+
+import os
+import sys
+
+import pytest
+from support import run_python
+
+from gpt2kit import cores
+from gpt2kit.engines.cpu.target import FEATURES, IS_X86
+
+_SSE, _AVX2 = ["sse2", "cx16"], ["sse2", "ssse3", "sse4.1", "sse4.2", "avx", "avx2", "fma", "f16c"]
+PROCESSORS = {
+    "oldest": _SSE,
+    "avx2": _AVX2,
+    "avx2-vnni": [*_AVX2, "avxvnni"],
+    "avx512": [*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl"],
+}
+
+
+@pytest.mark.parametrize("name", PROCESSORS)
+def test_kernels_with_fewer_instructions(name):
+    if not IS_X86 or not FEATURES.issuperset(PROCESSORS[name]):
+        pytest.skip("this processor cannot stand in for that one")
+    features = ",".join(f"+{feature}" for feature in PROCESSORS[name])
+    tests = "tests/engines/test_kernels.py"
+    run_python(
+        "-m",
+        "pytest",
+        "-qx",
+        "-p",
+        "no:cacheprovider",
+        tests,
+        NUMBA_CPU_NAME="x86-64",
+        NUMBA_CPU_FEATURES=features,
+    )
+
+
+GENERATE_IN_THREADS = """
+import sys, numba, numpy, torch, gpt2kit
+from concurrent.futures import ThreadPoolExecutor
+
+torch.set_num_threads(3)
+total = numba.njit(parallel=True)(lambda x: x.sum())
+assert total(numpy.ones(9)) == 9  # starts the layer
+threads = torch.get_num_threads()
+lm = gpt2kit.load(sys.argv[1], threads=64)
+def work(seed):
+    torch.ones(64, 64) @ torch.ones(64, 64)
+    return lm.generate("Hello", 20, seed=seed)
+with ThreadPoolExecutor(4) as pool:
+    assert list(pool.map(work, range(12))) == [work(seed) for seed in range(12)]
+assert torch.get_num_threads() == threads
+"""
+
+
+@pytest.mark.parametrize("layer", ["workqueue", "omp", "tbb"])
+def test_threads_under_each_numba_layer_with_torch_loaded(tiny_folder, layer):
+    pytest.importorskip(
+        f"numba.np.ufunc.{layer if layer == 'workqueue' else layer + 'pool'}", exc_type=ImportError
+    )
+    run_python("-c", GENERATE_IN_THREADS, tiny_folder, NUMBA_THREADING_LAYER=layer)
+
+
+GENERATE_AFTER_FORK = """
+import os, sys, gpt2kit
+lm = gpt2kit.load(sys.argv[1])
+expected = lm.generate("Hello", 20)
+assert "torch" not in sys.modules
+if not (child := os.fork()):
+    os._exit(lm.generate("Hello", 20) != expected)
+assert os.waitpid(child, 0)[1] == 0
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+def test_a_forked_child_generates_and_torch_is_never_imported(tiny_folder):
+    run_python("-c", GENERATE_AFTER_FORK, tiny_folder)
+
+
+def test_any_number_of_threads_gives_the_same_logits(tiny_folder, monkeypatch):
+    import gpt2kit
+
+    monkeypatch.setattr("gpt2kit.engines.cpu.engine.usable_cores", lambda: 64)
+    results = [gpt2kit.load(tiny_folder, threads=n).logits(range(50)).tobytes() for n in (1, 2, 7)]
+    assert len(set(results)) == 1
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"cpu.max": "150000 100000\n"}, 2),
+        ({"cpu.max": "max 100000\n"}, 6),
+        ({"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 6),
+    ],
+)
+def test_cores_follow_affinity_and_a_containers_quota(tmp_path, monkeypatch, files, expected):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(cores, "_CGROUP", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(6), raising=False)
+    monkeypatch.setattr("psutil.cpu_count", lambda logical: 8)
+    assert cores.usable_cores.__wrapped__() == expected

@@ -1,0 +1,181 @@
+"""What every engine must do, against transformers."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import log_softmax, mean_kl, oracle_logits, tiny_oracle
+
+import gpt2kit
+from gpt2kit.checkpoints import open_checkpoint
+from gpt2kit.engines import create_engine
+from gpt2kit.engines.protocol import Run
+
+KINDS = [("numba", "float32"), ("numba", "int8"), ("torch", "float32")]
+VOCABULARY, WINDOW = 2500, 150
+texts = st.integers(1, WINDOW).flatmap(
+    lambda n: st.lists(st.integers(0, VOCABULARY - 1), min_size=n, max_size=n)
+)
+
+
+def engine_for(oracle, folder, kind):
+    oracle.save_pretrained(folder)
+    return create_engine(open_checkpoint(folder), kind[1], "cpu", kind[0])
+
+
+def whole(engine, runs):
+    return np.stack([prediction.values for prediction in engine.logits(runs)])
+
+
+def assert_close(engine, logits, expected):
+    if engine.precision == "float32":
+        np.testing.assert_allclose(logits, expected, atol=1e-4)
+    else:
+        assert mean_kl(expected, logits) < 0.005
+
+
+def assert_same(engine, logits, expected):
+    """The Numba engine has one arithmetic, whatever the rows beside a row."""
+    np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-4 if "Torch" in type(engine).__name__ else 0)
+
+
+@pytest.fixture(scope="module")
+def oracle():
+    return tiny_oracle(vocab_size=VOCABULARY, n_positions=WINDOW)
+
+
+@pytest.fixture(scope="module", params=KINDS, ids="-".join)
+def engine(request, oracle, tmp_path_factory):
+    return engine_for(oracle, tmp_path_factory.mktemp("model"), request.param)
+
+
+@pytest.mark.parametrize("kind", KINDS, ids="-".join)
+@settings(max_examples=15)
+@given(
+    heads=st.integers(1, 5),
+    head_dim=st.sampled_from([7, 16, 25, 64, 65, 130]),
+    layers=st.integers(1, 3),
+    vocabulary=st.integers(2, 300),
+    window=st.integers(1, 140),
+    inner=st.none() | st.integers(1, 200),
+    activation=st.sampled_from(["gelu_new", "gelu", "relu"]),
+    tied=st.booleans(),
+)
+def test_any_shape(
+    tmp_path_factory, kind, heads, head_dim, layers, vocabulary, window, inner, activation, tied
+):
+    shape = {
+        "n_embd": heads * head_dim,
+        "n_head": heads,
+        "n_layer": layers,
+        "n_positions": window,
+        "n_inner": inner,
+    }
+    oracle = tiny_oracle(
+        vocab_size=vocabulary, activation_function=activation, tie_word_embeddings=tied, **shape
+    )
+    engine = engine_for(oracle, tmp_path_factory.mktemp("shape"), kind)
+    tokens = np.random.default_rng(0).integers(vocabulary, size=window).tolist()
+    assert_close(engine, whole(engine, [Run(None, tokens, window)]), oracle_logits(oracle, tokens))
+
+
+@pytest.mark.parametrize("kind", KINDS, ids="-".join)
+def test_the_widest_size(tmp_path, kind):
+    oracle, tokens = tiny_oracle(n_embd=1600, n_head=25, n_layer=1, vocab_size=300), list(range(40))
+    engine = engine_for(oracle, tmp_path, kind)
+    assert_close(engine, whole(engine, [Run(None, tokens, 40)]), oracle_logits(oracle, tokens))
+
+
+@given(tokens=texts, data=st.data())
+def test_a_cache_gives_what_one_pass_gives_and_can_be_cut_back(engine, tokens, data):
+    expected, cache = whole(engine, [Run(None, tokens, len(tokens))]), engine.new_cache(len(tokens))
+    while (start := cache.length) < len(tokens):
+        count = data.draw(st.integers(1, len(tokens) - start))
+        if data.draw(st.booleans()):
+            engine.logits([Run(cache, [7] * count, 0)])
+            cache.length = start
+        outputs = data.draw(st.integers(1, count))
+        logits = whole(engine, [Run(cache, tokens[start : start + count], outputs)])
+        assert_same(engine, logits, expected[start + count - outputs : start + count])
+
+
+@settings(max_examples=15)
+@given(st.lists(texts, min_size=2, max_size=20))
+def test_a_batch_of_unequal_lengths_equals_each_alone(engine, batch):
+    def runs():
+        return [
+            Run(engine.new_cache(WINDOW) if i % 2 else None, t, len(t) // 2 + 1) for i, t in enumerate(batch)
+        ]
+
+    assert_same(engine, whole(engine, runs()), np.concatenate([whole(engine, [run]) for run in runs()]))
+
+
+@pytest.mark.parametrize("best", [1, 5, 50, 700])
+@pytest.mark.parametrize("vocabulary", [VOCABULARY, 2100, 900])
+def test_narrowed_logits_hold_the_best(engine, best, vocabulary):
+    tokens = list(range(20))
+    expected = whole(engine, [Run(None, tokens, 20)])[:, :vocabulary]
+    for row, (values, ids) in zip(
+        expected, engine.logits([Run(None, tokens, 20, best)], vocabulary), strict=True
+    ):
+        ids = np.arange(vocabulary) if ids is None else ids
+        assert set(np.argsort(-row)[:best]) <= set(ids)
+        assert_same(engine, values, row[ids])
+
+
+def test_scores_are_reductions_of_the_logits(engine):
+    random = np.random.default_rng(1)
+    runs = [Run(None, random.integers(VOCABULARY, size=n).tolist(), n - 1) for n in [150, 1, 2, *[140] * 8]]
+    expected = log_softmax(whole(engine, runs))
+    targets, groups = random.integers(VOCABULARY, size=len(expected)), random.random((2, VOCABULARY)) < 0.3
+    scores = engine.score(runs, targets.tolist(), 3, groups.astype(np.float32))
+    np.testing.assert_allclose(scores.logprobs, expected[np.arange(len(targets)), targets], atol=1e-4)
+    np.testing.assert_allclose(scores.top_logprobs, -np.sort(-expected)[:, :3], atol=1e-4)
+    np.testing.assert_allclose(
+        np.take_along_axis(expected, scores.top_ids, 1), scores.top_logprobs, atol=1e-4
+    )
+    np.testing.assert_allclose(scores.group_logprobs, np.log(np.exp(expected) @ groups.T), atol=1e-4)
+
+
+def test_calls_from_several_threads(engine):
+    runs = [[Run(None, list(range(n, 2 * n + 1)), 1)] for n in range(60)]
+    with ThreadPoolExecutor(6) as pool:
+        results = list(pool.map(lambda run: whole(engine, run), runs))
+    assert_same(engine, results, [whole(engine, run) for run in runs])
+
+
+def test_bad_runs_are_refused(engine):
+    small, negative = engine.new_cache(4), engine.new_cache(4)
+    negative.length = -1
+    for runs in (
+        [Run(None, [])],
+        [Run(None, [-1])],
+        [Run(None, [VOCABULARY])],
+        [Run(None, [0] * (WINDOW + 1))],
+        [Run(None, [0], 2)],
+        [Run(small, [0] * 5)],
+        [Run(small, [0] * 3), Run(small, [0] * 3)],
+        [Run(negative, [0])],
+    ):
+        with pytest.raises(gpt2kit.Error):
+            engine.logits(runs)
+    for targets in ([VOCABULARY], [-1], [], [1, 2]):
+        with pytest.raises(gpt2kit.Error):
+            engine.score([Run(None, [0])], targets)
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"precision": "int4"}, "precision"),
+        ({"engine": "jax"}, "engine"),
+        ({"threads": 0}, "threads"),
+        ({"precision": "int8", "engine": "torch"}, "int8"),
+        ({"precision": "bfloat16", "device": "cpu"}, "bfloat16"),
+    ],
+)
+def test_bad_settings_are_named(tiny_folder, options, named):
+    with pytest.raises(ValueError, match=named):
+        gpt2kit.load(tiny_folder, **options)

@@ -1,0 +1,270 @@
+import dataclasses
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import log_softmax, oracle_logits, save_tiny_model, tiny_oracle
+
+import gpt2kit
+from gpt2kit.engines.cpu import engine as cpu_engine
+from gpt2kit.generation.batch import Batch
+from gpt2kit.generation.options import Options
+from gpt2kit.generation.sequence import Sequence
+
+WINDOW, END = 64, 50256
+prompts = st.lists(st.integers(0, END), min_size=1, max_size=WINDOW)
+options = st.fixed_dictionaries(
+    {
+        "max_new_tokens": st.integers(0, 90),
+        "seed": st.integers(0, 99),
+        "temperature": st.sampled_from([0, 0.2, 1]),
+    },
+    optional={
+        "top_k": st.sampled_from([2, 50, 100]),
+        "top_p": st.just(0.7),
+        "frequency_penalty": st.sampled_from([-0.5, 0.5]),
+        "logit_bias": st.just({END: 3}),
+        "stop": st.sampled_from(["er", [" s", "ing"]]),
+        "ignore_eos": st.booleans(),
+    },
+)
+
+
+@pytest.fixture(scope="module")
+def lm(tiny_folder):
+    return gpt2kit.load(tiny_folder)
+
+
+@pytest.fixture(scope="module", params=["float32", "int8"])
+def guessing_and_plain(request, tiny_folder):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cpu_engine, "_SMALLEST_DRAFTED", 0)
+        guessing = gpt2kit.load(tiny_folder, request.param)
+    assert (guessing.engine.draft() is None) == (request.param == "int8")
+    return guessing, gpt2kit.load(tiny_folder, request.param, draft=False)
+
+
+def count_passes(monkeypatch, engine):
+    calls, logits = [], engine.logits
+    monkeypatch.setattr(engine, "logits", lambda runs, *rest: calls.append(len(runs)) or logits(runs, *rest))
+    return calls
+
+
+def forced(lm, tokens, monkeypatch):
+    """Makes the model write these tokens."""
+    monkeypatch.setattr("gpt2kit.generation.sampling.Sampler.draw", lambda _, logits, step: tokens[step])
+    return lm
+
+
+@pytest.mark.parametrize("engine", ["numba", "torch"])
+def test_greedy_tokens_equal_transformers(tiny_folder, engine):
+    lm, prompts = gpt2kit.load(tiny_folder, device="cpu", engine=engine), [[5, 6, 7], [9], list(range(20))]
+    expected = [
+        tiny_oracle().generate(torch.tensor([p]), max_new_tokens=30)[0, len(p) :].tolist() for p in prompts
+    ]
+    assert [done.tokens for done in lm.generate(prompts, 30)] == expected
+
+
+@settings(max_examples=30)
+@given(batch=st.lists(prompts, min_size=1, max_size=4), options=options)
+def test_a_seed_fixes_the_text_with_any_drafting_batching_or_streaming(guessing_and_plain, batch, options):
+    guessing, plain = guessing_and_plain
+    expected = [plain.generate(prompt, **options) for prompt in batch]
+    assert guessing.generate(batch, **options) == expected
+    assert guessing.generate(batch[0], **options) == expected[0]
+    assert "".join(guessing.stream(batch[0], **options)) == expected[0].text
+
+
+@settings(max_examples=15)
+@given(st.lists(st.tuples(prompts, options, st.integers(0, 6), st.booleans()), min_size=2, max_size=5))
+def test_sequences_join_and_leave_a_running_batch(guessing_and_plain, requests):
+    guessing, plain = guessing_and_plain
+    batch, kept = Batch(guessing.drafter, prompt_rows=5), []
+    for prompt, options, steps, is_cancelled in requests:
+        batch.add(sequence := Sequence(prompt, Options(**options, logprobs=2), guessing.tokenizer))
+        for _ in range(steps):
+            batch.step()
+        batch.cancel(sequence) if is_cancelled else kept.append((sequence, prompt, options))
+    while batch:
+        batch.step()
+    for sequence, prompt, options in kept:
+        assert sequence.completion() == plain.generate(prompt, **options, logprobs=2)
+
+
+def test_guessing_saves_passes(guessing_and_plain, monkeypatch):
+    guessing, _ = guessing_and_plain
+    passes = count_passes(monkeypatch, guessing.engine)
+    assert len(guessing.generate([1, 2, 3], 50, logit_bias={7: 100}).tokens) == 50
+    assert len(passes) < 35
+
+
+def test_drafting_stops_where_it_does_not_pay(tiny_folder, tmp_path, monkeypatch):
+    lm, unrelated = gpt2kit.load(tiny_folder), gpt2kit.load(save_tiny_model(tmp_path, seed=5)).engine
+    monkeypatch.setattr(lm.engine, "draft", lambda: unrelated)
+    drafts = count_passes(monkeypatch, unrelated)
+    lm.generate([[n] for n in range(40)], 10, top_k=5)
+    assert not drafts
+    done = lm.generate([1], 400, top_k=5, seed=0)
+    assert 0 < len(drafts) < 200
+    assert done == gpt2kit.load(tiny_folder, draft=False).generate([1], 400, top_k=5, seed=0)
+
+
+def test_a_full_window_restarts_from_its_last_three_quarters(lm):
+    oracle, tokens, start = tiny_oracle(), list(range(60)), 0
+    for _ in range(45):
+        start = len(tokens) - 48 if len(tokens) - start > WINDOW else start
+        tokens.append(int(oracle_logits(oracle, tokens[start:])[-1].argmax()))
+    assert lm.generate(tokens[:60], 45).tokens == tokens[60:]
+
+
+def test_a_prompt_that_is_too_long(lm):
+    with pytest.raises(ValueError, match=r"prompt 2: .*70 tokens.* 64"):
+        lm.generate([[1], list(range(70))])
+    with pytest.raises(ValueError, match="characters"):
+        lm.generate("a " * 10**7)
+    assert lm.generate(list(range(70)), 5, truncate=True) == lm.generate(list(range(6, 70)), 5)
+    assert lm.generate(" a" * 10**7, 5, truncate=True) == lm.generate(" a" * 64, 5)
+
+
+def test_kinds_of_prompt(lm):
+    expected = lm.generate([15496, 995], 5)
+    for prompt in ("Hello world", (15496, 995), np.array([15496, 995]), torch.tensor([15496, 995])):
+        assert lm.generate(prompt, 5) == expected
+    assert lm.generate(torch.tensor([[15496, 995]]), 5) == [expected]
+    assert lm.generate("", 5) == lm.generate([END], 5)
+    assert lm.generate([]) == []
+    assert dataclasses.astuple(lm.generate("a", 0)) == ("", [], "length", None)
+
+
+def test_sampling_options_are_never_ignored(lm):
+    assert lm.generate("a", 9, top_k=500, seed=1) == lm.generate("a", 9, top_k=500, seed=1, temperature=1)
+    assert lm.generate("a", 9, seed=1) != lm.generate("a", 9, seed=2)
+    assert len({done.text for done in lm.generate(["a"] * 3, 9, temperature=1)}) == 3
+
+
+def test_the_end_of_text_token(lm, monkeypatch):
+    forced(lm, [64, END, 65], monkeypatch)
+    assert dataclasses.astuple(lm.generate("x", 3)) == ("a", [64], "stop", None)
+    assert dataclasses.astuple(lm.generate("x", 3, ignore_eos=True))[:3] == (
+        "a<|endoftext|>b",
+        [64, END, 65],
+        "length",
+    )
+    assert [entry.token for entry in lm.generate("x", 3, logprobs=0).logprobs] == [64, END]
+
+
+def test_a_character_split_over_tokens(lm, monkeypatch):
+    forced(lm, [8582, 99, 231], monkeypatch)
+    assert list(lm.stream("x", 3)) == ["🦉"]
+    assert lm.generate("x", 2).text == "\ufffd"
+
+
+def test_no_part_of_a_stop_string_is_streamed(lm, monkeypatch):
+    forced(lm, lm.tokenizer.encode("The first step is to understand"), monkeypatch)
+    assert list(lm.stream("x", 6, stop="rst ste")) == ["The", " fi"]
+    assert lm.generate("x", 6, stop="rst ste").finish_reason == "stop"
+    assert lm.generate("x", 2, stop="rst ste").text == "The first"
+
+
+def test_logprobs_of_prompt_and_completion(lm):
+    batch, prompt = Batch(lm.drafter, prompt_rows=3), list(range(100, 110))
+    batch.add(Sequence([1], Options(), lm.tokenizer))
+    batch.add(sequence := Sequence(prompt, Options(4, logprobs=2, seed=0), lm.tokenizer, score_prompt=True))
+    while batch:
+        batch.step()
+    expected = log_softmax(oracle_logits(tiny_oracle(), sequence.tokens[:-1]))
+    for row, token, entry in zip(
+        expected, sequence.tokens[1:], sequence.prompt_logprobs + sequence.logprobs, strict=True
+    ):
+        assert (entry.token, entry.logprob) == (token, pytest.approx(row[token], abs=1e-4))
+        assert [token for token, _ in entry.top] == np.argsort(-row)[:2].tolist()
+
+
+def test_an_interruption_or_an_unfinished_stream_harms_nothing(lm, monkeypatch):
+    expected, unfinished = lm.generate("a", 9, seed=1), lm.stream("a", 9, seed=1)
+    first = next(unfinished)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(lm.engine, "_predict", interrupt)
+        lm.generate("b")
+    assert lm.generate("a", 9, seed=1) == expected
+    assert first + "".join(unfinished) == expected.text
+
+
+def test_the_batch_fits_the_memory_and_the_rest_queue(lm, monkeypatch):
+    expected = lm.generate([[n] for n in range(20)], 3)
+    monkeypatch.setattr(lm.engine, "available_bytes", lambda: 6 * lm.engine.cache_bytes(3))
+    passes = count_passes(monkeypatch, lm.engine)
+    assert lm.generate([[n] for n in range(20)], 3) == expected
+    assert max(passes) == 3
+
+
+def test_thousands_of_prompts_hold_only_their_text(lm):
+    tracemalloc.start()
+    assert len(lm.generate([[n] for n in range(3000)], 1, presence_penalty=1)) == 3000
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 100e6  # their caches would be 600 MB, and their penalties as much again
+
+
+def test_padding_ids_are_never_generated(tmp_path):
+    model = gpt2kit.GPTModel.from_pretrained(save_tiny_model(tmp_path, vocab_size=50304))
+    model.tok_emb.weight.data[50257:] *= 100
+    lm = gpt2kit.load(model)
+    assert lm.logits([1]).argmax() > END
+    for options in ({}, {"top_k": 3}, {"temperature": 1}):
+        assert max(lm.generate([1], 9, **options).tokens) <= END
+
+
+def test_an_instruction_models_template(lm, monkeypatch):
+    expected = [lm.generate(text, 5) for text in ("Q: {input} A:", "Q: a {0} A:", "a")]
+    template = {"prompt": "Q: {instruction} A:", "prompt_with_input": "Q: {instruction} {input} A:"}
+    monkeypatch.setattr(lm.checkpoint, "template", template)
+    assert [
+        lm.generate("{input}", 5),
+        lm.generate("a", 5, input="{0}"),
+        lm.generate("a", 5, raw=True),
+    ] == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *[("temperature", value) for value in (-1, float("nan"), float("inf"), "hot")],
+        *[("top_k", value) for value in (0, 1.5, True)],
+        *[("max_new_tokens", value) for value in (-1, None)],
+        *[("stop", value) for value in ("", [1], 5)],
+        *[("logit_bias", value) for value in ({END + 1: 1}, {-1: 1}, {1: float("nan")}, [1])],
+        *[("top_p", 1.1), ("min_p", -0.1), ("seed", 0.5), ("frequency_penalty", float("nan"))],
+        *[("ignore_eos", "no"), ("input", "text"), ("topk", 3)],
+    ],
+)
+def test_a_bad_option_is_named_before_streaming_starts(lm, name, value):
+    with pytest.raises(gpt2kit.Error, match=name) as caught:
+        lm.stream("a", **{name: value})
+    assert isinstance(caught.value, ValueError)
+
+
+@pytest.mark.parametrize(
+    "prompt", [[-1], [END + 1], [2**70], [1, 2.0], [1, "a"], [True], None, 5, b"a", [[1], None]]
+)
+def test_a_bad_prompt_is_refused(lm, prompt):
+    for call in (lm.generate, lm.logits):
+        with pytest.raises(gpt2kit.Error):
+            call(prompt)
+
+
+def test_a_model_too_big_for_the_memory_or_damaged_is_refused(tiny_folder, monkeypatch):
+    model = gpt2kit.GPTModel.from_pretrained(tiny_folder)
+    model.final_norm.scale.data[3] = float("nan")
+    with pytest.raises(gpt2kit.Error, match="NaN"):
+        gpt2kit.load(model)
+    monkeypatch.setattr("gpt2kit.memory.available_memory", lambda: 1000)
+    with pytest.raises(gpt2kit.Error, match="GB of memory"):
+        gpt2kit.load(tiny_folder)

@@ -1,0 +1,103 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+import gpt2kit
+from gpt2kit.engines.protocol import Logits
+from gpt2kit.generation.options import Options
+from gpt2kit.generation.sampling import Sampler
+from gpt2kit.generation.text import TextStream
+
+
+def draws(logits, count, ids=None, **options):
+    logits = np.asarray(logits, np.float32)
+    sampler = Sampler(Options(**options), len(logits))
+    return [sampler.draw(Logits(logits, ids), step) for step in range(count)]
+
+
+def transformers_probabilities(logits, temperature, top_k, top_p, min_p):
+    scores = TemperatureLogitsWarper(temperature)(None, torch.tensor(logits[None], dtype=torch.float64))
+    for warper, value in ((TopKLogitsWarper, top_k), (TopPLogitsWarper, top_p), (MinPLogitsWarper, min_p)):
+        scores = scores if value is None else warper(value)(None, scores)
+    return scores.softmax(-1)[0].numpy()
+
+
+@given(
+    size=st.sampled_from([1, 5, 17, 300, 5000]),
+    temperature=st.floats(0.2, 2),
+    top_k=st.none() | st.integers(1, 600),
+    top_p=st.none() | st.floats(0.05, 0.99),
+    min_p=st.none() | st.floats(0.001, 0.9),
+    seed=st.integers(0, 10**6),
+)
+def test_tokens_follow_transformers_distribution(size, temperature, top_k, top_p, min_p, seed):
+    logits, count = (np.random.default_rng(seed).standard_normal(size) * 3 - 100).astype(np.float32), 2000
+    rules = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    expected = transformers_probabilities(logits, **rules)
+    seen = np.bincount(draws(logits, count, seed=seed, **rules), minlength=size) / count
+    assert not seen[expected == 0].any()
+    order = np.argsort(-expected)
+    assert (
+        np.abs(np.cumsum((seen - expected)[order])).max() < 2.2 / count**0.5
+    )  # Kolmogorov-Smirnov, p = 0.0001
+
+
+def test_equal_tokens_are_equally_likely_and_steps_are_independent():
+    tokens = np.array(draws(np.zeros(16), 40_000, seed=0))
+    pairs = np.bincount(tokens[:-1] * 16 + tokens[1:], minlength=256)
+    assert (
+        170 < ((pairs - pairs.mean()) ** 2 / pairs.mean()).sum() < 350
+    )  # chi-squared, 255 degrees of freedom
+
+
+def test_top_p_keeps_the_token_that_crosses_it():
+    assert set(draws(np.log([0.4, 0.3, 0.2, 0.1]), 300, top_p=0.8, seed=0)) == {0, 1, 2}
+
+
+def test_narrowing_and_order_do_not_change_the_token():
+    logits = np.random.default_rng(0).standard_normal(4000).astype(np.float32)
+    ids = np.random.default_rng(1).permutation(np.argsort(-logits)[:90]).astype(np.int32)
+    assert draws(logits[ids], 200, ids, top_k=50, seed=3) == draws(logits, 200, top_k=50, seed=3)
+
+
+def test_greedy_and_the_extremes():
+    logits = [0, 5, 5, -np.inf, 1]
+    assert draws(logits, 1) == draws(logits, 1, temperature=0, top_k=3) == [1]
+    for options in ({"temperature": 1e-300}, {"top_p": 0}, {"min_p": 1}, {"top_k": 1}):
+        assert set(draws(logits, 50, seed=0, **options)) == {1, 2}
+    assert set(draws(logits, 200, temperature=1e6, top_k=10**30, seed=0)) == {0, 1, 2, 4}
+
+
+@pytest.mark.parametrize("options", [{}, {"top_k": 2}, {"top_p": 0.5}])
+@pytest.mark.parametrize("logits", [[np.nan] * 3, [0, np.inf, 0]])
+def test_logits_that_are_not_numbers(logits, options):
+    with pytest.raises(gpt2kit.Error, match="NaN"):
+        draws(logits, 1, **options)
+
+
+def test_penalties_and_biases_are_added():
+    sampler = Sampler(Options(frequency_penalty=1, presence_penalty=0.5, logit_bias={2: 7.25}), 3)
+    logits, tokens = Logits(np.array([-100, -102.75, -110.5], np.float32)), []
+    for step in range(5):
+        tokens.append(sampler.draw(logits, step))
+        sampler.count(tokens[-1], 1)
+    assert tokens == [0, 0, 0, 1, 2]
+
+
+@given(
+    st.text("ab\n🦉é", max_size=30),
+    st.lists(st.text("ab🦉", min_size=1, max_size=4), max_size=3),
+    st.integers(1, 6),
+)
+def test_streamed_text_ends_before_the_first_stop(text, stops, size):
+    data, stream = text.encode(), TextStream(stops)
+    shown = "".join(stream.feed(data[i : i + size]) for i in range(0, len(data), size)) + stream.feed(
+        b"", True
+    )
+    assert text.startswith(shown)
+    assert not any(stop in shown for stop in stops)
+    assert stream.stopped == any(stop in text for stop in stops)
+    assert text[len(shown) :].startswith(tuple(stops)) if stream.stopped else shown == text
