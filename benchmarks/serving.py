@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -148,6 +149,8 @@ def in_library(lm: gpt2kit.LanguageModel, bodies: list[Any]) -> tuple[list[str],
 
 def speed(options: argparse.Namespace, precision: str) -> bool:
     import openai
+
+    warnings.filterwarnings("ignore", "deprecated$")  # the client says so of its completions method
 
     lm, is_met = gpt2kit.load(options.model, precision), True
     corpus = Corpus(lm.tokenizer.backend, find_prose()[1], seed=0)

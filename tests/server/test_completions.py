@@ -258,3 +258,10 @@ def test_a_size_answers_to_its_other_names(serve, lm):
     for name in ("124m", "gpt2", "openai-community/gpt2"):
         assert server.post(model=name, prompt="a").json()["model"] == "124M"
     assert server.post(model="gpt2-medium", prompt="a").status_code == 404
+
+
+def test_the_torch_engine_serves_too(serve, tiny_folder, lm):
+    server = serve(gpt2kit.load(tiny_folder, device="cpu", engine="torch"))
+    choice = server.choice(prompt=PROMPT, temperature=0, echo=True, logprobs=1)
+    assert choice["text"] == PROMPT + lm.generate(PROMPT, 16).text
+    assert choice["logprobs"]["token_logprobs"][1:4] == pytest.approx(lm.score(PROMPT).logprobs, abs=1e-4)

@@ -16,7 +16,8 @@ from gpt2kit.generation.sequence import Logprob, Sequence
 
 _PROMPT_ROWS = 128  # of prompts in one step, so that running streams keep their pace
 # Waking the event loop and the client takes a core from the engine, so tokens travel in bunches.
-_SEND_EVERY = 0.04  # seconds
+# The more streams there are, the more a bunch costs, and the longer the gap to the next.
+_LEAST_GAP, _GAP_PER_STREAM, _MOST_GAP = 0.04, 0.008, 0.2  # seconds
 
 
 class Update(NamedTuple):
@@ -133,7 +134,7 @@ class Scheduler:
         """First and last tokens go at once; the others wait for the next bunch."""
         is_due = (now := monotonic()) >= self._next_send
         if is_due:
-            self._next_send = now + _SEND_EVERY
+            self._next_send = now + min(max(_LEAST_GAP, _GAP_PER_STREAM * len(advanced)), _MOST_GAP)
         news: dict[Job, list[Update]] = {}
         for sequence in advanced:
             choice = self._choices[sequence]
