@@ -136,6 +136,13 @@ def test_other_pickles(path, content, message):
         open_checkpoint(path)
 
 
+def test_a_file_that_is_no_model(path):
+    torch.save(book_model().state_dict(), path)
+    path.with_name("notes.txt").write_text("some notes")
+    with pytest.raises(gpt2kit.Error, match=r"notes\.txt is not a safetensors, PyTorch or TensorFlow"):
+        open_checkpoint(path.with_name("notes.txt"))
+
+
 def test_a_folder_of_several_asks_which(path):
     for name in ("a.pth", "b.pth"):
         torch.save({}, path.with_name(name))

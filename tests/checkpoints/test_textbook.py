@@ -125,6 +125,7 @@ def test_attention_is_the_books():
     theirs = randomised(ch03.MultiHeadAttention(5, 6, 8, 0.0, num_heads=2))
     ours = MultiHeadAttention(d_in=5, d_out=6, context_length=8, dropout=0.0, num_heads=2)
     assert ours.load_state_dict(theirs.state_dict(), strict=False) == ([], ["mask"])
+    assert ours.out is ours.out_proj  # which the course's own loader assigns to
     x = torch.randn(2, 4, 5)
     torch.testing.assert_close(ours(x), theirs(x))
 

@@ -1,6 +1,7 @@
 """Every kind of GPT-2 checkpoint, recognised from its contents and turned into the one `Checkpoint`."""
 
 import os
+import re
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +16,11 @@ from gpt2kit.errors import ArgumentError, CheckpointError, check_integer
 from gpt2kit.tokenizer import Tokenizer
 
 __all__ = ["Checkpoint", "Source", "describe", "open_checkpoint", "save_checkpoint", "use_tokenizer"]
+
+# Naming one of these names the model in its folder.
+_SIDE_FILE = re.compile(
+    r"checkpoint|vocab\.bpe|merges\.txt|(.*config|hparams|encoder|vocab|tokenizer|.*\.index)\.json"
+)
 
 
 def open_checkpoint(
@@ -62,7 +68,7 @@ def _itself(tokenizer: Tokenizer) -> Tokenizer:  # a lambda would keep a model f
 def _open_path(name: str, path: Path, n_heads: int | None, need_weights: bool) -> Checkpoint:
     folder = LocalFolder(path if path.is_dir() else path.parent)
     has_config = folder.find("config.json") is not None
-    names_folder = path.is_dir() or path.suffix in (".json", ".txt", ".bpe") or path.name == "checkpoint"
+    names_folder = path.is_dir() or _SIDE_FILE.fullmatch(path.name)
     if has_config and names_folder and huggingface.find_weights(folder):
         return huggingface.read(name, folder)
     if (names_folder and any(folder.path.glob("*.index"))) or _is_tensorflow_file(path):

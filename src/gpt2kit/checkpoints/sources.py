@@ -45,7 +45,8 @@ class LocalFolder:
 
 
 def weights_files(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if path.suffix.lower() in WEIGHTS_SUFFIXES)
+    files = (path for path in folder.iterdir() if not path.name.startswith("._"))  # macOS's companions
+    return sorted(path for path in files if path.suffix.lower() in WEIGHTS_SUFFIXES)
 
 
 def resolve(source: Source) -> HubRepository | Path:

@@ -33,7 +33,7 @@ _MOST_AXES = 8
 
 def latest_prefix(folder: Path) -> Path | None:
     """The checkpoint that the folder's `checkpoint` file names, or else the one with the highest step."""
-    prefixes = {index.stem: index.with_suffix("") for index in folder.glob("*.index")}
+    prefixes = {index.stem: index.with_suffix("") for index in folder.glob("[!.]*.index")}
     if (state := folder / "checkpoint").is_file():
         with state.open("rb") as file:
             text = file.read(8192).decode("utf-8-sig", errors="replace")
