@@ -1,7 +1,6 @@
 """Between a Checkpoint and a live PyTorch module."""
 
 from collections.abc import Callable
-from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -14,7 +13,7 @@ from gpt2kit.checkpoints import Checkpoint, Source, use_tokenizer
 from gpt2kit.checkpoints.checkpoint import default_labels
 from gpt2kit.checkpoints.layouts import bare_name
 from gpt2kit.checkpoints.pickles import from_state_dict
-from gpt2kit.checkpoints.vocabulary import model_tokenizer
+from gpt2kit.checkpoints.vocabulary import tokenizer_loader
 from gpt2kit.checkpoints.weights import Weights
 from gpt2kit.errors import ArgumentError, CheckpointError
 from gpt2kit.memory import require_memory
@@ -83,9 +82,7 @@ def checkpoint_of(module: nn.Module, tokenizer: Source | Tokenizer | None = None
     config, tensors = weights.assemble(
         weights.infer_config(**_settings(module, weights)), optional_biases=True
     )
-    checkpoint = Checkpoint(
-        name, "module", config, tensors, partial(model_tokenizer, name, config.vocab_size, None)
-    )
+    checkpoint = Checkpoint(name, "module", config, tensors, tokenizer_loader(name, config.vocab_size))
     checkpoint.labels = default_labels(config)
     if origin:
         checkpoint.load_tokenizer, checkpoint.template = origin.load_tokenizer, origin.template

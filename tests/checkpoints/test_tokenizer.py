@@ -114,6 +114,13 @@ def test_another_kind_of_tokenizer_spells_its_tokens(kind, tmp_path):
     )
 
 
+def test_gpt2s_never_stands_in_for_a_tokenizer_that_has_gone(tiny_folder, tmp_path):
+    checkpoint = open_checkpoint(shutil.copytree(tiny_folder, tmp_path / "model"))
+    shutil.rmtree(tmp_path / "model")
+    with pytest.raises(gpt2kit.Error, match="no longer holds the model's tokenizer"):
+        checkpoint.load_tokenizer()
+
+
 def test_nanogpts_characters(saved, tmp_path):
     meta = tmp_path / "meta.pkl"
     meta.write_bytes(pickle.dumps({"vocab_size": 4, "stoi": {"\n": 0, " ": 1, "a": 2, "é": 3}}))

@@ -1,6 +1,7 @@
 """Writing a checkpoint in another program's format."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from gpt2kit.checkpoints import gguf, huggingface, state_dicts
@@ -9,7 +10,11 @@ from gpt2kit.checkpoints.sources import LocalFolder
 from gpt2kit.errors import ArgumentError, CheckpointError
 from gpt2kit.files import atomic_path, check_destination
 
-_WRITERS = {"hf": huggingface.write, "textbook": state_dicts.write, "gguf": gguf.write}
+_WRITERS: dict[str, Callable[[Checkpoint, Path], None]] = {
+    "hf": huggingface.write,
+    "textbook": state_dicts.write,
+    "gguf": gguf.write,
+}
 _BY_SUFFIX = {".gguf": "gguf", ".pth": "textbook", ".pt": "textbook"}
 
 

@@ -16,7 +16,12 @@ from gpt2kit.checkpoints.reading import damaged, fingerprint, read_json
 from gpt2kit.checkpoints.sources import Folder, LocalFolder
 from gpt2kit.checkpoints.state_dicts import read_tensors
 from gpt2kit.checkpoints.stored import Floats, Stored, write_safetensors
-from gpt2kit.checkpoints.vocabulary import NoTokenizerError, fetch_tokenizer, model_tokenizer, write_tokenizer
+from gpt2kit.checkpoints.vocabulary import (
+    NoTokenizerError,
+    fetch_tokenizer,
+    tokenizer_loader,
+    write_tokenizer,
+)
 from gpt2kit.checkpoints.weights import Weights, export
 from gpt2kit.config import GPTConfig
 from gpt2kit.errors import ArgumentError, CheckpointError
@@ -114,7 +119,7 @@ def read(name: str, folder: Folder, weights_file: Path | None = None) -> Checkpo
         FORMAT,
         config,
         tensors,
-        partial(model_tokenizer, name, config.vocab_size, folder, settings.get("eos_token_id")),
+        tokenizer_loader(name, config.vocab_size, folder, settings.get("eos_token_id")),
         fingerprint(files, config, scales),
         tuple(str(names.get(str(i), label)) for i, label in enumerate(default_labels(config))),
         template,

@@ -1,7 +1,6 @@
 """Single files of named tensors: the book's and the course's .pth, and nanoGPT's ckpt.pt."""
 
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from gpt2kit.checkpoints.pickles import is_pickle, read_pickle
 from gpt2kit.checkpoints.reading import fingerprint, first_bytes
 from gpt2kit.checkpoints.sources import LocalFolder
 from gpt2kit.checkpoints.stored import Stored, is_safetensors, read_safetensors
-from gpt2kit.checkpoints.vocabulary import model_tokenizer
+from gpt2kit.checkpoints.vocabulary import tokenizer_loader
 from gpt2kit.checkpoints.weights import Weights
 from gpt2kit.config import GPTConfig
 from gpt2kit.errors import CheckpointError, require_extra
@@ -53,7 +52,7 @@ def read(name: str, path: Path, n_heads: int | None) -> Checkpoint:
     config, tensors = weights.assemble(config, optional_biases=no_biases)
     # A tokenizer beside a lone file may be another model's, so it is used only when GPT-2's cannot be.
     folder = None if config.vocab_size in (50257, 50304) else LocalFolder(path.parent)
-    tokenizer = partial(model_tokenizer, name, config.vocab_size, folder)
+    tokenizer = tokenizer_loader(name, config.vocab_size, folder)
     return Checkpoint(
         name, kind, config, tensors, tokenizer, fingerprint([path], config), default_labels(config)
     )

@@ -3,7 +3,6 @@
 import math
 import re
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +12,7 @@ from gpt2kit.checkpoints.checkpoint import Checkpoint
 from gpt2kit.checkpoints.reading import damaged, fingerprint, first_bytes, read_json, read_side_file
 from gpt2kit.checkpoints.sources import LocalFolder
 from gpt2kit.checkpoints.stored import FLOAT_TYPES, Floats, InFile, Stored, WeightsFile, not_floats
-from gpt2kit.checkpoints.vocabulary import model_tokenizer
+from gpt2kit.checkpoints.vocabulary import tokenizer_loader
 from gpt2kit.checkpoints.weights import Weights
 from gpt2kit.config import GPTConfig
 from gpt2kit.errors import ArgumentError, CheckpointError
@@ -106,7 +105,7 @@ def _open(
         "TensorFlow",
         config,
         tensors if has_weights else {},
-        partial(model_tokenizer, name, config.vocab_size, folder),
+        tokenizer_loader(name, config.vocab_size, folder),
         fingerprint([index_file, *(file.path for file in files.values())], config),
     )
     return checkpoint, weights, list(files.values())

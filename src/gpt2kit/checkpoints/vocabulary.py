@@ -3,6 +3,8 @@
 import io
 import json
 import pickle
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -31,10 +33,24 @@ def gpt2_tokenizer() -> Tokenizer:
     return open_tokenizer(next(filter(_has_tokenizer, repositories), repositories[0]))
 
 
-def model_tokenizer(name: str, vocab_size: int, folder: Folder | None, eos_id: object = None) -> Tokenizer:
-    """The tokenizer in a model's folder, or else GPT-2's if the vocabulary is that one, perhaps padded."""
+def tokenizer_loader(
+    name: str, vocab_size: int, folder: Folder | None = None, eos_id: object = None
+) -> Callable[[], Tokenizer]:
+    """Will load the tokenizer in a model's folder, or else GPT-2's if the vocabulary is that one."""
+    has_own = folder is not None and any(map(folder.at_hand, (_WHOLE, _HUB_PAIR[0], _OPENAI_PAIR[0])))
+    return partial(_model_tokenizer, name, vocab_size, folder, eos_id, has_own)
+
+
+def _model_tokenizer(
+    name: str, vocab_size: int, folder: Folder | None, eos_id: object, has_own: bool
+) -> Tokenizer:
     if folder and (tokenizer := _read_folder(folder, eos_id)):
         return tokenizer
+    if has_own:
+        raise CheckpointError(
+            f"{folder} no longer holds the model's tokenizer: put it back, or pass tokenizer"
+        )
+    # Trainers pad GPT-2's vocabulary to a round number.
     if GPT2_VOCAB_SIZE <= vocab_size <= 50304 or (50304 < vocab_size <= 51200 and vocab_size % 64 == 0):
         return gpt2_tokenizer()
     raise NoTokenizerError(
@@ -164,7 +180,9 @@ def _apply_settings(backend: tokenizers.Tokenizer, settings: dict[str, Any], add
         token for key, token in settings.items() if key.endswith("_token") and isinstance(token, str | dict)
     ]
     special = {_content(token) for token in (*named, *(settings.get("additional_special_tokens") or ()))}
-    tokens = {number: {"content": text, "special": text in special} for text, number in added.items()}
+    tokens: dict[int, dict[str, Any]] = {
+        number: {"content": text, "special": text in special} for text, number in added.items()
+    }
     for text in special:
         if (number := backend.token_to_id(text)) is not None:
             tokens[number] = {"content": text, "special": True}
@@ -207,7 +225,7 @@ def write_tokenizer(tokenizer: Tokenizer, folder: Path, context_length: int) -> 
     tokenizer.backend.save(str(folder / _WHOLE), pretty=False)
     # transformers rebuilds a GPT2Tokenizer from the vocabulary alone, but takes the generic class as saved.
     is_gpt2 = tokenizer.splits_like_gpt2 and tokenizer.backend.token_to_id(END_OF_TEXT) is not None
-    settings = {
+    settings: dict[str, Any] = {
         "tokenizer_class": "GPT2Tokenizer" if is_gpt2 else "PreTrainedTokenizerFast",
         "model_max_length": context_length,
         "clean_up_tokenization_spaces": False,

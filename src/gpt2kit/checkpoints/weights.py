@@ -107,7 +107,7 @@ class Weights:
                     readers[name] = partial(fused[place.name].read_third, place.third, transposed)
                 unused.discard(place.name)
             elif optional_biases and name.endswith((".bias", ".shift")):
-                readers[name] = partial(np.zeros, shape, np.float32)
+                readers[name] = InMemory(np.zeros(shape, np.float32)).read
             else:
                 raise self.missing(place.name)
         if unused:

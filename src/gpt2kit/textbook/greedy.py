@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -64,11 +65,11 @@ class _CachedModel:
     def __init__(self, model: GPTModel, capacity: int) -> None:
         self.capacity = capacity
         self.length = 0  # tokens whose keys and values are held
-        self.model = self._copy_layers(model)
+        self.model: GPTModel = self._copy_layers(model)
 
-    def _copy_layers(self, layer: nn.Module) -> nn.Module:
+    def _copy_layers(self, layer: nn.Module) -> Any:
         """The user's model is never changed, even for a moment."""
-        twin = copy.copy(layer)
+        twin: Any = copy.copy(layer)
         twin._modules = {name: self._copy_layers(child) for name, child in layer.named_children()}
         if isinstance(layer, MultiHeadAttention):
             twin.attend = partial(self._attend, [])
