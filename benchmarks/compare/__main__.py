@@ -74,7 +74,7 @@ def entrants(row: str, classes: dict[str, str], earlier: Results | None) -> list
     }
     kept = contenders(seconds, classes, STAY_IN[-1])
     if row == "generate":
-        kept |= {peer for _, peer, _ in BASELINES}
+        kept |= {peer + suffix for _, peer, _ in BASELINES for suffix in ("", "-flash")}
     return [name for name in classes if name in kept or name not in seconds]
 
 
