@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements/pins.txt
+
+.PHONY: demo test benchmark
+
+demo: .venv/installed
+	$(BIN)/gpt2kit generate "Every effort moves you" -n 10
+
+test: .venv/installed-for-tests
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest
+
+benchmark: .venv/installed
+	$(BIN)/python -m benchmarks.compare $(OPTIONS)
+
+.venv/installed: pyproject.toml requirements/pins.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) --editable ".[torch,gguf]"
+	touch $@
+
+# The book's package is an oracle for its PyTorch classes alone; its dependencies include TensorFlow.
+.venv/installed-for-tests: .venv/installed requirements/test.txt
+	$(INSTALL) --requirement requirements/test.txt
+	$(INSTALL) --no-deps llms-from-scratch
+	touch $@
