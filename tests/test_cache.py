@@ -96,7 +96,8 @@ import sys, numba.core.caching, filelock, gpt2kit
 def refuse(*_, **__):
     raise PermissionError("read-only")
 numba.core.caching._CacheLocator.ensure_cache_path = filelock.FileLock = refuse
-print(gpt2kit.load(sys.argv[1], "int8").generate("Hello", 9).tokens)
+lm = gpt2kit.load(sys.argv[1], "int8")
+print(lm.generate("Hello", 9).tokens)
 from gpt2kit.engines.cpu.team import _work
 print(len(_work.stats.cache_hits), "/cache/weights/" in open("/proc/self/maps").read())
 """

@@ -70,7 +70,7 @@ def test_a_terminal_gets_the_speed_and_no_control_characters(cli, tiny_folder, m
         (["generate", "--file", "absent.txt"], "absent.txt"),
         (["generate", "a", "-m", "335M"], "355M"),
         (["generate", "a", "--temperature", "nan"], "temperature"),
-        (["generate", "a", "-n", "many"], "many"),
+        (["generate", "a", "-n", "many"], "--max-new-tokens"),
         (["generate", "a", "--colour"], "--colour"),
         (["genrate"], "genrate"),
     ],

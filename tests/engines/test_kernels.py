@@ -27,7 +27,7 @@ seeds = st.integers(0, 2**32 - 1)
 @numba.njit
 def multiply(kind, rows, x, x_stride, panel, lines, out, resume):
     none = np.int64(0)
-    tiles.multiply(kind, rows, x, x_stride, panel, lines, out, np.int64(256), resume, panel, none, none)
+    tiles.multiply(kind, rows, (x, x_stride), panel, lines, (out, np.int64(256)), resume, panel, (none, none))
 
 
 @numba.njit
@@ -172,6 +172,19 @@ def test_the_whole_model_is_right_and_stays_inside_its_arrays(heads, head_dim, v
         patch.setattr(key_values.CpuCache, "_spares", key_values.deque())
         patch.setattr(runner, "_PASS_ROWS", 1)
         patch.setattr(sampling, "_per_thread", SimpleNamespace())
+        patch.setattr("gpt2kit.engines.cpu.engine._SMALLEST_DRAFTED", 0)
+        patch.setattr("gpt2kit.engines.cpu.engine._STEPS_TO_EARN_A_DRAFT", 0)
+        exact = CpuEngine(checkpoint)
+        cache = exact.new_cache(window)
+        for start in range(
+            0, window, 50
+        ):  # the draft sees what the engine wrote, not its own earlier guesses
+            ((values, _),) = exact.draft().logits([Run(cache, tokens[start : start + 1])])
+            assert (values - expected[start]).std() < 0.1
+            if rest := tokens[start + 1 : start + 50]:
+                exact.draft().logits([Run(cache, [0] * len(rest))])
+            cache.length = start
+            exact.logits([Run(cache, tokens[start : start + 50])])
         for precision, tolerance in (("float32", 1e-3), ("int8", 0.1)):
             engine = CpuEngine(checkpoint, precision)
             for cache in (None, engine.new_cache(window)):

@@ -36,6 +36,30 @@ def test_kernels_with_fewer_instructions(name):
     )
 
 
+COMPILE_FOR_ARM = """
+import platform
+from llvmlite import binding
+binding.initialize_all_targets()
+binding.initialize_all_asmprinters()
+binding.get_process_triple = binding.get_default_triple = lambda: "aarch64-unknown-linux-gnu"
+platform.machine = lambda: "aarch64"
+from gpt2kit.engines.cpu.team import _work
+from gpt2kit.generation.sampling import _draw
+for function, signature in (_work, "i8, i8, i8, i8"), (_draw, "f4[::1], i4[::1], f4[::1], f8, i8, f8, f8, i8, i8, i8"):
+    function.compile(f"({signature})")
+    print(*function.inspect_asm().values())
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="links ELF code")
+@pytest.mark.parametrize("features", ["+neon", "+neon,+dotprod"])
+def test_kernels_compile_for_arm(tmp_path, features):
+    settings = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features, "GPT2KIT_CACHE": tmp_path}
+    assembly = run_python("-c", COMPILE_FOR_ARM, **settings)
+    assert "fmla" in assembly
+    assert ("sdot" in assembly) == ("dotprod" in features)
+
+
 GENERATE_IN_THREADS = """
 import sys, numba, numpy, torch, gpt2kit
 from concurrent.futures import ThreadPoolExecutor

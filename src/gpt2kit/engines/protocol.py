@@ -70,7 +70,7 @@ class Engine(Protocol):
         """Reduce each prediction where it lies. A target per output; `groups` is 0 or 1, [groups, tokens]."""
 
     def draft(self) -> "Engine | None":
-        """A faster, approximate engine that works on this one's caches, if there is one."""
+        """A faster, approximate engine on this one's caches, if there is one. Cut off what it adds."""
 
 
 def check_tokens(tokens: Sequence[int], vocab_size: int) -> None:

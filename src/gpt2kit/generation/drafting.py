@@ -13,8 +13,9 @@ from gpt2kit.generation.sequence import Sequence
 _GUESSES_BY_MATCH = {4: 7, 2: 3, 1: 1}  # the longer the text has repeated itself, the likelier it goes on
 _LONGEST_DRAFT = 23
 _DRAFT_COST = 0.22  # of a step, for its weights
-_USUAL_ACCEPTANCE, _USUAL_WEIGHT = 0.96, 20  # what is assumed of a new model, and as how many tokens
-_MEMORY = 0.98  # how much of what was seen still counts after each step
+_USUAL_ACCEPTANCE, _USUAL_WEIGHT = 0.97, 10  # what is assumed of a new model, and as how many tokens
+# How much of what was seen still counts after a step. It fades without drafts too, so they get another try.
+_MEMORY, _IDLE_MEMORY = 0.98, 0.999
 
 
 def repeated_text(sequence: Sequence, limit: int) -> list[int]:
@@ -58,19 +59,22 @@ class Drafter:
         if not self._enabled:
             advance(self.engine, sequences, [[] for _ in sequences], self.vocabulary)
             return
-        # Fading makes a model that drafted badly get another try now and then.
-        self._right, self._wrong = self._right * _MEMORY, self._wrong * _MEMORY
         is_ready = all(sequence.unread == 1 for sequence in sequences) and any(s.room for s in sequences)
         draft = self.engine.draft() if is_ready else None
         if draft is None or not (length := self._best_length(draft, sequences)):
             advance(self.engine, sequences, _free_guesses(self.engine, sequences), self.vocabulary)
+            self._fade(_IDLE_MEMORY)
             return
+        self._fade(_MEMORY)
         guesses = self._draft(draft, sequences, length)
         for guess, right in zip(
             guesses, advance(self.engine, sequences, guesses, self.vocabulary), strict=True
         ):
             self._right += right
             self._wrong += right < len(guess)
+
+    def _fade(self, memory: float) -> None:
+        self._right, self._wrong = self._right * memory, self._wrong * memory
 
     def _draft(self, draft: Engine, sequences: Many[Sequence], length: int) -> list[list[int]]:
         """The draft reads the engine's own caches; what it adds to them is cut off again."""
@@ -86,10 +90,10 @@ class Drafter:
         acceptance = (self._right + _USUAL_ACCEPTANCE * _USUAL_WEIGHT) / (
             self._right + self._wrong + _USUAL_WEIGHT
         )
-        # Time is counted in readings of the weights. Every pass also reads the caches.
+        # Time is counted in readings of the weights. Every pass also reads the caches, a draft at half size.
         count = len(sequences)
         attention = sum(self.engine.cache_bytes(s.cache.length + 1) for s in sequences) / self._weight_bytes
-        per_guess = _DRAFT_COST * _pass_cost(count, draft.free_rows) + attention
+        per_guess = _DRAFT_COST * _pass_cost(count, draft.free_rows) + attention / 2
         best, best_rate, expected = 0, 0.0, 0.0
         for length in range(min(_LONGEST_DRAFT, max(sequence.room for sequence in sequences)) + 1):
             expected += acceptance**length

@@ -39,6 +39,23 @@ def _store(kind: int, address: int, stride: int, x: Any) -> None:
 
 
 @kernel
+def _halve(run: Any, start: int, size: int) -> None:
+    for offset in range(start, start + size, 2 * LANES):
+        _store(np.int64(FLOAT16), run.cache + offset, np.int64(2), v.floats(run.original + 2 * offset))
+
+
+@kernel
+def _catch_up(run: Any, keys: int, plane: int, head_columns: int) -> None:
+    """Brings one head of a float16 copy up to date with its float32 original. Offsets are the copy's."""
+    line, stale = LINE_BYTES[FLOAT16], run.copied // PANEL * head_columns
+    _halve(run, keys + stale * line, ((run.start + PANEL - 1) // PANEL * head_columns - stale) * line)
+    for panel in range(head_columns // PANEL):
+        _halve(
+            run, keys + plane + (panel * run.capacity + run.copied) * line, (run.start - run.copied) * line
+        )
+
+
+@kernel
 def attend(job: Any, step: Any, task: int, scratch: int) -> None:
     run, head = run_at(job.runs + task // step.heads * RUN_BYTES), task % step.heads
     kind, stride, head_dim = step.kind, step.source_stride, step.width // step.heads
@@ -52,6 +69,8 @@ def attend(job: Any, step: Any, task: int, scratch: int) -> None:
     keys = sums + 4 * QUERY_ROWS * (PANEL + LANES)
     if run.cache:
         keys = run.cache + (step.layer * step.heads + head) * 2 * plane
+    if run.original and run.copied < run.start:
+        _catch_up(run, keys - run.cache, plane, head_columns)
     values = keys + plane
 
     queries = step.source + run.first_row * stride + 4 * head * head_dim
@@ -74,10 +93,8 @@ def attend(job: Any, step: Any, task: int, scratch: int) -> None:
         distance = plane if seen <= 2 * PANEL else _NEAR_BYTES
         for position in range(0, seen, PANEL):
             panel = keys + position * head_columns * item
-            x, out = queries + first * stride, scores + 4 * position
-            multiply(
-                kind, rows, x, stride, panel, head_dim, out, scores_stride, none, panel + distance, none, none
-            )
+            inputs, out = (queries + first * stride, stride), (scores + 4 * position, scores_stride)
+            multiply(kind, rows, inputs, panel, head_dim, out, none, panel + distance, (none, none))
 
         for i in range(rows):
             row, visible = v.floats(scores + i * scores_stride), run.start + first + i + 1
@@ -85,20 +102,9 @@ def attend(job: Any, step: Any, task: int, scratch: int) -> None:
             v.store(row + visible, v.splat(0.0))  # the later rows' tokens are this one's future
 
         for column in range(0, head_dim, PANEL):
-            panel, sums_stride = values + column * run.capacity * item, np.int64(4 * PANEL)
+            panel, out = values + column * run.capacity * item, (sums, np.int64(4 * PANEL))
             multiply(
-                kind,
-                rows,
-                scores,
-                scores_stride,
-                panel,
-                seen,
-                sums,
-                sums_stride,
-                none,
-                panel + distance,
-                none,
-                none,
+                kind, rows, (scores, scores_stride), panel, seen, out, none, panel + distance, (none, none)
             )
             for i in range(rows):
                 gathered, inverse = v.floats(sums) + i * PANEL, np.float32(1) / totals[i]

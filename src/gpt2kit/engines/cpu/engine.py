@@ -10,7 +10,7 @@ from gpt2kit.cores import usable_cores
 from gpt2kit.engines.cpu.compiler import source_digest
 from gpt2kit.engines.cpu.program import Program
 from gpt2kit.engines.cpu.quantise import Observer, measure_inputs, quantised_pieces
-from gpt2kit.engines.cpu.runner import Runner
+from gpt2kit.engines.cpu.runner import HalfCacheDraft, Runner
 from gpt2kit.engines.cpu.target import HAS_HALF
 from gpt2kit.engines.cpu.team import team_of
 from gpt2kit.engines.cpu.tiles import FLOAT16, FLOAT32
@@ -20,6 +20,7 @@ from gpt2kit.errors import ArgumentError
 from gpt2kit.memory import available_memory, require_memory
 from gpt2kit.notices import notify
 
+_QUANTISED_CACHE = FLOAT16 if HAS_HALF else FLOAT32
 _SMALLEST_DRAFTED = 20_000_000  # parameters: a smaller model is not held back by memory
 _STEPS_TO_EARN_A_DRAFT = 300  # take about as long as quantising does
 
@@ -53,7 +54,7 @@ class CpuEngine(Runner):
         team_of(self._threads)
         self._exact = self._prepared("float32", partial(exact_pieces, checkpoint))
         weights = self._exact if is_exact else self._quantised()
-        super().__init__(config, weights, FLOAT16 if HAS_HALF and not is_exact else FLOAT32, self._threads)
+        super().__init__(config, weights, FLOAT32 if is_exact else _QUANTISED_CACHE, self._threads)
 
         self._draft: Engine | None = None
         self._draft_lock = threading.Lock()
@@ -66,7 +67,8 @@ class CpuEngine(Runner):
             self._steps_until_draft -= 1
             if self._wants_draft and self._steps_until_draft < 0:
                 if available_memory() > 6 * self.config.n_parameters:  # both copies fit
-                    self._draft = Runner(self.config, self._quantised(), FLOAT32, self._threads)
+                    drafter = HalfCacheDraft if HAS_HALF else Runner
+                    self._draft = drafter(self.config, self._quantised(), _QUANTISED_CACHE, self._threads)
                 self._wants_draft = False
         return self._draft
 
@@ -86,12 +88,5 @@ class CpuEngine(Runner):
             notify(f"preparing the {form} weights of {checkpoint.name} (first run only)...")
             yield from build()
 
-        return cached_arrays(
-            digest(
-                form,
-                checkpoint.fingerprint,
-                checkpoint.config,
-                source_digest("target", "weights", "quantise"),
-            ),
-            announced,
-        )
+        layout = source_digest("target", "weights", "quantise")
+        return cached_arrays(digest(form, checkpoint.fingerprint, checkpoint.config, layout), announced)

@@ -16,6 +16,7 @@ class CpuCache:
 
     def __init__(self, capacity: int, size: int) -> None:
         self.capacity, self.length, self.size = capacity, 0, size
+        self.copy: CpuCache | None = None  # a draft's, in float16; its length is how far it is up to date
         self._memory = self._take(size)
         self.address = self._memory.ctypes.data
 

@@ -39,21 +39,9 @@ def project(step: Any, task: int, all_rows: int, sums: int) -> None:
         count = min(piece, lines - line)
         weights = step.weights + (column // PANEL * lines + line) * LINE_BYTES[kind]
         ahead = weights + (_PREFETCH_BYTES if rows <= MAX_ROWS[kind] else count * LINE_BYTES[kind])
-        inputs, destination = x + line * INPUT_BYTES[kind], target if line + count == lines else 0
-        multiply(
-            kind,
-            rows,
-            inputs,
-            step.source_stride,
-            weights,
-            count,
-            sums,
-            np.int64(SUMS_STRIDE),
-            line,
-            ahead,
-            destination,
-            target_stride,
-        )
+        inputs = x + line * INPUT_BYTES[kind], step.source_stride
+        results = target if line + count == lines else 0, target_stride
+        multiply(kind, rows, inputs, weights, count, (sums, np.int64(SUMS_STRIDE)), line, ahead, results)
 
     finish, bias, scales = step.finish, v.floats(step.bias) + column, v.floats(step.scales) + column
     column_sums, row_scales = v.ints(step.column_sums) + column, v.floats(step.row_scales) + first_row

@@ -28,7 +28,13 @@ STEP = np.dtype(
 )
 
 # One sequence's share of a pass.
-RUN = np.dtype(_fields("cache", "capacity", "start", "first_row", "rows", "first_output", "outputs"))
+RUN = np.dtype(
+    [
+        *_fields("cache", "capacity", "start"),
+        *_fields("original", "copied"),  # the cache that a draft's is a copy of, and up to which position
+        *_fields("first_row", "rows", "first_output", "outputs"),
+    ]
+)
 
 # One call into the kernels.
 JOB = np.dtype(

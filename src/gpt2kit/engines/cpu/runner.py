@@ -28,6 +28,12 @@ def _rough_shortlist(best: int) -> int:
     return 32 + 5 * best
 
 
+def _checked(cache: Cache, size: int) -> CpuCache:
+    if not isinstance(cache, CpuCache) or cache.size != size:
+        raise ArgumentError("that cache was made by another engine")
+    return cache
+
+
 class Runner:
     """The `Engine` protocol, for weights that are ready."""
 
@@ -128,12 +134,7 @@ class Runner:
     def _run_body(self, runs: Sequence[Run]) -> Sequence[Run]:
         rows = outputs = 0
         for index, (cache, tokens, wanted, _) in enumerate(runs):
-            if cache is None:
-                place = 0, padded(len(tokens)), 0
-            elif isinstance(cache, CpuCache) and cache.size == self.cache_bytes(cache.capacity):
-                place = cache.address, padded(cache.capacity), cache.length
-            else:
-                raise ArgumentError("that cache was made by another engine")
+            place = (0, padded(len(tokens)), 0, 0, 0) if cache is None else self._locate(cache, len(tokens))
             self._runs[index] = (*place, rows, len(tokens), outputs, wanted)
             self._tokens[rows : rows + len(tokens)] = tokens
             rows, outputs = rows + len(tokens), outputs + wanted
@@ -142,6 +143,13 @@ class Runner:
             if cache is not None:
                 cache.length += len(tokens)
         return runs
+
+    def _locate(self, cache: Cache, count: int) -> tuple[int, ...]:
+        """The first fields of a `RUN` that adds `count` tokens to this cache."""
+        own = _checked(cache, self.cache_bytes(cache.capacity))
+        if own.copy:
+            own.copy.length = min(own.copy.length, own.length)
+        return own.address, padded(own.capacity), own.length, 0, 0
 
     def _predict(self, first: int, wanted: list[int], vocabulary: int) -> list[Logits]:
         """Which head a row gets depends on that row's request alone, never on the rows beside it."""
@@ -171,3 +179,14 @@ class Runner:
     def _run(self, program: Program, n_runs: int, rows: int, outputs: int, vocabulary: int) -> None:
         self._job_words[:6] = program.address, len(program.steps), n_runs, rows, outputs, vocabulary
         team_of(self._threads).run(self._job_address)
+
+
+class HalfCacheDraft(Runner):
+    """Drafts on float32 caches through float16 copies of them, as a long cache is much of a step's reading."""
+
+    def _locate(self, cache: Cache, count: int) -> tuple[int, ...]:
+        size = self.cache_bytes(cache.capacity)
+        original = _checked(cache, 2 * size)
+        copy = original.copy = original.copy or CpuCache(cache.capacity, size)
+        copied, copy.length = min(copy.length, cache.length), cache.length + count
+        return copy.address, padded(cache.capacity), cache.length, original.address, copied

@@ -23,6 +23,8 @@ INPUT_BYTES = (4, 4, 4, 8)  # of a row, for each line
 MAX_ROWS = (target.TILE_ROWS, target.TILE_ROWS, target.BYTE_TILE_ROWS, min(4, target.BYTE_TILE_ROWS))
 _CACHE_LINE = 64
 
+Strided = tuple[int, int]  # the address of a first row, and the bytes from one row to the next
+
 
 def _as_lanes(b: Builder, x: Value, element: ir.IntType) -> Value:
     return b.bitcast(x, ir.VectorType(element, REGISTER_BITS // element.width))
@@ -158,23 +160,21 @@ def _any_tile(b: Builder, kind: Value, rows: Value, *arguments: Value) -> None:
 def multiply(
     kind: int,
     rows: int,
-    x: int,
-    x_stride: int,
+    inputs: Strided,
     panel: int,
     lines: int,
-    out: int,
-    out_stride: int,
+    sums: Strided,
     resume: int,
     ahead: int,
-    destination: int,
-    destination_stride: int,
+    results: Strided,
 ) -> None:
-    """out[rows, 64] = x @ panel, or with `resume`, goes on summing. Addresses and strides are in bytes.
+    """sums[rows, 64] = inputs @ panel, or with `resume`, goes on summing.
 
     Meanwhile it fetches as many bytes from `ahead` as the panel has, at an even pace, so that
-    memory and arithmetic are both busy all the time. So too the rows of `destination`, if not 0, where
-    the caller will put the results.
+    memory and arithmetic are both busy all the time. It also fetches the rows where the caller
+    will put its `results`, unless their address is 0.
     """
+    (x, x_stride), (out, out_stride), (destination, destination_stride) = inputs, sums, results
     tiles = (rows + MAX_ROWS[kind] - 1) // MAX_ROWS[kind]
     prefetch_bytes = min(_CACHE_LINE, LINE_BYTES[kind] * TILE_VECTORS * LANES // PANEL)
     ahead_step = (prefetch_bytes + tiles - 1) // tiles
