@@ -13,7 +13,7 @@ import tempfile
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from http.client import HTTPConnection, HTTPResponse
@@ -253,19 +253,22 @@ def load(options: argparse.Namespace, precision: str) -> bool:
     with our_server(options.model, precision) as server, ThreadPoolExecutor(CLIENTS) as pool:
         for wave in range(options.rounds):
             start, seeds = perf_counter(), range(wave * CLIENTS, (wave + 1) * CLIENTS)
-            outcomes += sum(
-                pool.map(partial(rough_client, server, cases, options.requests), seeds), Counter()
-            )
+            clients = [pool.submit(rough_client, server, cases, options.requests, seed) for seed in seeds]
+            peak = 0
+            while wait(clients, timeout=0.1).not_done:
+                peak = max(peak, server.process.memory_info().rss)
+            outcomes += sum((client.result() for client in clients), Counter())
             sleep(0.5)  # for the last dropped requests to leave
             if left := server.get("/health")["queue"]:
                 outcomes["FAULT: left in the queue"] += left
             memory.append(server.process.memory_info().rss)
-            print(
-                f"{precision} wave {wave + 1}: {perf_counter() - start:.1f} s, {memory[-1] / 1e6:,.0f} MB",
-                flush=True,
-            )
-    growth = memory[-1] / memory[0] - 1
-    print(f"{dict(outcomes)}; memory {growth:+.1%} since the first wave (at most {MOST_GROWTH:+.0%})")
+            sizes = f"peak {peak / 1e6:,.0f} MB, then {memory[-1] / 1e6:,.0f} MB"
+            print(f"{precision} wave {wave + 1}: {perf_counter() - start:.1f} s, {sizes}", flush=True)
+    half = (len(memory) + 1) // 2  # the engine keeps freed caches for reuse, and early waves fill that store
+    growth = max(memory[half:]) / max(memory[:half]) - 1
+    print(
+        f"{dict(outcomes)}; memory {growth:+.1%} from the earlier waves to the later (at most {MOST_GROWTH:+.0%})"
+    )
     return growth <= MOST_GROWTH and not any(kind.startswith("FAULT") for kind in outcomes)
 
 
@@ -279,6 +282,8 @@ def main() -> int:
     parser.add_argument("--llama", metavar="PYTHON", help="speed: one that has llama-cpp-python[server]")
     parser.add_argument("--flash", action="store_true", help="speed: turn its flash attention on")
     options = parser.parse_args()
+    if options.rounds < 2:
+        parser.error("--rounds must be at least 2")
     try:
         results = [{"speed": speed, "load": load}[options.what](options, each) for each in options.precision]
     except (BenchmarkError, gpt2kit.Error) as error:
