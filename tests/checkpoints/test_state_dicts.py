@@ -6,6 +6,7 @@ from checkpoints.foreign import (
     as_linear_layers,
     assert_same_logits,
     book_model,
+    logits,
     randomised,
 )
 from support import tiny_oracle
@@ -70,7 +71,8 @@ def test_nanogpt(tmp_path, bias):
     for name, parameter in oracle.named_parameters():
         if name.endswith("bias") and not bias:
             parameter.data.zero_()
-    oracle.lm_head.weight.data[50257:] *= 50  # padding would win every step
+    oracle.lm_head.weight.data[50257:] *= 4
+    assert logits(oracle, [15496]).argmax() >= 50257  # after "Hello", padding would win
     state = {
         f"_orig_mod.{name}": t for name, t in as_linear_layers(oracle).items() if bias or "bias" not in name
     }
