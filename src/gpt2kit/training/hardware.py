@@ -49,6 +49,7 @@ def tuned_cpu(threads: int | None = None) -> Iterator[None]:
     torch.set_num_threads(threads or min(before, usable_cores()))
     libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
     if libc:
+        libc.malloc_trim(0)  # what tokenising left behind
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         libc.mallopt(_M_MMAP_MAX, 0)
     try:

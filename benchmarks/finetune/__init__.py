@@ -1,0 +1,10 @@
+"""Fine-tuning GPT-2 124M, against the book's recipe, transformers and the untuned model.
+
+python -m benchmarks.finetune classify [--seeds 0 1 2] [--book-steps 650]
+python -m benchmarks.finetune steps
+python -m benchmarks.finetune instruct
+python -m benchmarks.finetune text [--max-steps 80]
+
+GPT2KIT_DATA names the folder that holds SMSSpamCollection.tsv, instruction-data.json and
+tinyshakespeare.txt. Each result is printed as a line of JSON. Memory is measured on Linux and macOS.
+"""

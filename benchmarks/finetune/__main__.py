@@ -1,0 +1,41 @@
+import argparse
+import json
+import os
+import tempfile
+from pathlib import Path
+
+from benchmarks import finetune
+from benchmarks.finetune import spam, steps, tasks
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=finetune.__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("benchmark", choices=["classify", "steps", "instruct", "text"])
+    parser.add_argument("--seeds", type=int, nargs="*", default=[0, 1, 2], help="classify: a run for each")
+    parser.add_argument(
+        "--book-steps", type=int, default=30, help="classify: how many of the book's 650 steps to time"
+    )
+    parser.add_argument("--rounds", type=int, default=10, help="steps: how many each runtime takes")
+    parser.add_argument("--max-steps", type=int, help="text: instead of a whole epoch")
+    parser.add_argument("--keep", type=Path, help="a new folder in which to keep the models")
+    options = parser.parse_args()
+    if "GPT2KIT_DATA" not in os.environ:
+        parser.error("set GPT2KIT_DATA to the folder of test sets")
+    data = Path(os.environ["GPT2KIT_DATA"])
+    with tempfile.TemporaryDirectory() as temporary:
+        work = options.keep or Path(temporary)
+        work.mkdir(parents=True, exist_ok=True)
+        results = {
+            "classify": spam.compare(data, work, options.seeds, options.book_steps),
+            "steps": steps.compare(data, options.rounds),
+            "instruct": tasks.instruct(data, work),
+            "text": tasks.text(data, work, options.max_steps),
+        }
+        for result in results[options.benchmark]:
+            print(json.dumps(result), flush=True)
+
+
+if __name__ == "__main__":
+    main()
