@@ -182,7 +182,7 @@ class Runner:
 
 
 class HalfCacheDraft(Runner):
-    """Drafts on float32 caches through float16 copies of them, as a long cache is much of a step's reading."""
+    """Drafts on float32 caches through float16 copies of them, as a long cache is slow to read."""
 
     def _locate(self, cache: Cache, count: int) -> tuple[int, ...]:
         size = self.cache_bytes(cache.capacity)
