@@ -266,9 +266,7 @@ def load(options: argparse.Namespace, precision: str) -> bool:
             print(f"{precision} wave {wave + 1}: {perf_counter() - start:.1f} s, {sizes}", flush=True)
     half = (len(memory) + 1) // 2  # the engine keeps freed caches for reuse, and early waves fill that store
     growth = max(memory[half:]) / max(memory[:half]) - 1
-    print(
-        f"{dict(outcomes)}; memory {growth:+.1%} from the earlier waves to the later (at most {MOST_GROWTH:+.0%})"
-    )
+    print(f"{dict(outcomes)}; memory {growth:+.1%} in the later waves (at most {MOST_GROWTH:+.0%})")
     return growth <= MOST_GROWTH and not any(kind.startswith("FAULT") for kind in outcomes)
 
 

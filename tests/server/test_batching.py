@@ -101,7 +101,7 @@ def damaged(tmp_path_factory):
     """A model whose logits are NaN from position 50 on."""
     folder, oracle = save_tiny_model(tmp_path_factory.mktemp("damaged")), tiny_oracle()
     with torch.no_grad():
-        oracle.transformer.wpe.weight[50] = torch.nan
+        oracle.transformer.wpe.weight[50] = 3e38  # finite, so the model loads; its sum is not
     oracle.save_pretrained(folder)
     return gpt2kit.load(folder, engine="numba", threads=1)
 
