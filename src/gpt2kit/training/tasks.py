@@ -33,9 +33,10 @@ class Sources(NamedTuple):
         }
 
     def or_recorded(self, recorded: Mapping[str, str]) -> "Sources":
-        return Sources(
-            *(recorded.get(name) if given is None else given for name, given in self._asdict().items())
-        )
+        missing: dict[str, Any] = {
+            name: path for name, path in recorded.items() if getattr(self, name) is None
+        }
+        return self._replace(**missing)
 
 
 def prepare(sources: Sources, settings: Settings, out: Path) -> tuple[Dataset, Checkpoint]:
