@@ -5,7 +5,8 @@ import platform
 from numba import config
 from numba.core.codegen import get_host_cpu_features
 
-_flags = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+_chosen = vars(config)["CPU_FEATURES"]  # by NUMBA_CPU_FEATURES
+_flags = get_host_cpu_features() if _chosen is None else _chosen
 FEATURES = frozenset(flag[1:] for flag in _flags.split(",") if flag.startswith("+"))
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 
