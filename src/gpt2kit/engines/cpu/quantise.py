@@ -51,8 +51,8 @@ def measure_inputs(observed_engine: Callable[[Observer], Engine]) -> dict[str, S
         )
         totals = [np.exp(logits - logits.max()).cumsum() for logits, _ in predictions]
         tokens = [min(last_id, int(total.searchsorted(random.random() * total[-1]))) for total in totals]
-    # The first position is left out: its activations are unlike any other's.
-    moments = {name: np.mean(steps[1:] or steps, axis=0) for name, steps in seen.items()}
+    # The first position counts too: its activations are unlike any other's, and every token attends to it.
+    moments = {name: np.mean(steps, axis=0) for name, steps in seen.items()}
     return {name: Spread(mean, np.maximum(square - mean**2, 0)) for name, (mean, square) in moments.items()}
 
 
