@@ -61,6 +61,8 @@ def _map(path: Path) -> Arrays | None:
     try:
         with path.open("rb") as file:
             content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        with suppress(AttributeError, OSError):  # on Linux, huge pages save faults and address look-ups
+            content.madvise(mmap.MADV_HUGEPAGE)
         index_start = int.from_bytes(content[-_INDEX_LENGTH_BYTES:], "little")
         index = json.loads(content[index_start:-_INDEX_LENGTH_BYTES])
         arrays = {
@@ -104,6 +106,8 @@ def _write(path: Path, build: Builder) -> None:
         file.write(json.dumps(index).encode() + file.tell().to_bytes(_INDEX_LENGTH_BYTES, "little"))
         file.flush()
         os.fsync(file.fileno())  # or a power cut could leave a whole-looking file of zeros
+        if hasattr(os, "posix_fadvise"):  # the pages just written are small; `_map` reads huge ones
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _evict(folder: Path, room: float) -> None:

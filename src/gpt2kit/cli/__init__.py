@@ -1,5 +1,7 @@
 """The `gpt2kit` command: a module per verb, each with a function of the same name."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -60,6 +62,10 @@ def _fail(message: str, status: int) -> int:
 
 
 def main(arguments: list[str] | None = None) -> int:
+    if arguments is None:
+        # Searching the imported modules for garbage, as they load and at exit, is a fifth of a short run.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     arguments = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A terminal shows what it can; a file or pipe loses nothing.
