@@ -41,7 +41,7 @@ def test_generate_prints_prompt_and_continuation(cli, tiny_folder, lm):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_file_of_prompts(cli, tiny_folder, lm, tmp_path, encoding):
     prompts = ["The café is open", "Two"]
-    (tmp_path / "prompts.txt").write_bytes("\r\n\r\n".join(prompts).encode(encoding))
+    (tmp_path / "prompts.txt").write_bytes(" \r\n\r\n".join(prompts).encode(encoding))
     _, out, _ = cli("generate", "--file", tmp_path / "prompts.txt", "-m", tiny_folder, "-n", 4, "--json")
     assert [json.loads(line)["text"] for line in out.splitlines()] == [
         done.text for done in lm.generate(prompts, 4)

@@ -56,6 +56,7 @@ def generate(
     settings |= {"input": input, "raw": raw}
     if sys.stderr.isatty() and draft and max_new_tokens > 1:
         lm.engine.draft()  # so that a first run's notice does not land inside the text
+    _ = lm.tokenizer  # loading it is not part of the speed
     started, tokens = time.perf_counter(), 0
     if file is None and not json:
         (sequence,) = lm.sequences(prompts, **settings)
@@ -84,7 +85,8 @@ def _prompts(prompt: str | None, file: str | None) -> list[str]:
 
     if file is None:
         return [read_text("-").removesuffix("\n")]  # as `echo` and editors add it
-    if lines := [line for line in read_text(file).split("\n") if line.strip()]:
+    # A space at the end of a line cannot be seen, and derails GPT-2, whose words bring their own.
+    if lines := [line.rstrip() for line in read_text(file).split("\n") if line.strip()]:
         return lines
     raise ArgumentError(f"{name_of(file)} has no prompts: write one on each line")
 
