@@ -220,23 +220,58 @@ def test_a_model_and_a_run_of_format_version_1_still_open(tmp_path, monkeypatch)
     assert (result.steps, result.eval_loss) == (8, pytest.approx(expected["final_eval_loss"], abs=1e-4))
 
 
-def test_two_processes_under_torchrun_give_the_result_of_one(train, base, files, tmp_path):
-    """Batches of 3, in micro-batches of 1, so that the shares are uneven."""
+def torchrun(*arguments):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
+    launcher = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
+    loopback = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)} if os.name == "posix" else {}
+    return subprocess.run(
+        [sys.executable, *launcher.split(), *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        env=os.environ | loopback,
+        timeout=120,
+    )
+
+
+WATCH_THE_GROUP = """
+import os, signal, sys, weakref
+import torch.distributed
+import gpt2kit
+
+data, out, base = sys.argv[1:]
+groups, join = [], torch.distributed.init_process_group
+
+def join_and_watch(*arguments):
+    join(*arguments)
+    groups.append(weakref.ref(torch.distributed.group.WORLD))
+
+torch.distributed.init_process_group = join_and_watch
+stop = lambda step, *_: step == 2 and os.kill(os.getpid(), signal.SIGINT)
+try:
+    gpt2kit.finetune("text", data, out, base, max_steps=4, progress=stop)
+except KeyboardInterrupt:  # whose traceback still holds the trainer
+    threads = [open(f"/proc/self/task/{task}/comm").read() for task in os.listdir("/proc/self/task")]
+    print(groups[0]() is None and not any("gloo" in name for name in threads), end="")
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="lists threads through /proc")
+def test_the_process_group_and_its_threads_end_with_the_run(base, files, tmp_path):
+    """A thread of the group that is still there when Python exits can abort the process."""
+    (tmp_path / "watch.py").write_text(WATCH_THE_GROUP)
+    done = torchrun(tmp_path / "watch.py", files["text"], tmp_path / "out", base)
+    assert done.returncode == 0 and done.stdout == "TrueTrue", done.stderr
+
+
+def test_two_processes_under_torchrun_give_the_result_of_one(train, base, files, tmp_path):
+    """Batches of 3, in micro-batches of 1, so that the shares are uneven."""
     options = {"max_steps": 6, "batch_size": 3, "learning_rate": 1e-3, "micro_batch_size": 1, "eval_every": 2}
     one = train("text", "one", **options)
     with pytest.raises(KeyboardInterrupt):  # so that the two also have to share a saved state
         train("text", "two", progress=signal_at(1), **options)
-    launcher = (
-        f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}".split()
-    )
-    arguments = command("text", files["text"], tmp_path / "two", base, "--resume", "--json")
-    loopback = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)} if os.name == "posix" else {}
-    done = subprocess.run(
-        [sys.executable, *launcher, *arguments], capture_output=True, text=True, env=os.environ | loopback
-    )
+    done = torchrun(*command("text", files["text"], tmp_path / "two", base, "--resume", "--json"))
     assert "in 2 processes" in done.stderr and done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["eval_loss"] == pytest.approx(one.eval_loss, abs=1e-5)
     ours, theirs = (load_file(tmp_path / name / "model.safetensors") for name in ("one", "two"))

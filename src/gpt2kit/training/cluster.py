@@ -1,5 +1,6 @@
 """The processes that share a run: several under `torchrun`, otherwise one."""
 
+import gc
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed.nn  # or DDP imports it later, and its default arguments keep the group alive
 from torch import Tensor, distributed
 
 from gpt2kit.errors import Error
@@ -75,4 +77,7 @@ def join_cluster(device: torch.device) -> Iterator[Cluster]:
         yield Cluster(device, distributed.get_rank(), distributed.get_world_size())
     finally:
         if not already_joined:
+            # The group's threads need the GIL to finish. They abort the process if they outlive Python,
+            # and deadlock if DDP is the last to let go of the group, so it must end here and after DDP.
+            gc.collect()
             distributed.destroy_process_group()

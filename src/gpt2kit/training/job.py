@@ -1,6 +1,7 @@
 """Everything around the loop: checking a run against its saved self, and fitting it to the machine."""
 
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from dataclasses import asdict, replace
 from functools import partial
 from itertools import chain
@@ -93,15 +94,16 @@ class Job:
             micro_batch_tokens=run.micro_batch_tokens,
             cluster=cluster,
         )
-        cluster.on_leader(partial(folder.start, run, self.saved))
-        if run.step:
-            cluster.on_leader(partial(folder.load_state, run, trainer.state()))
-            for tensor in trainer.state().values():
-                cluster.copy_from_leader(tensor)
-        self._announce(run, trainer)
-        dataset = self._after_frozen_blocks(trainer) if run.keeps_frozen_output else self.dataset
-        snapshot = partial(layers.tuned_checkpoint, model, self.base, dataset)
-        Loop(trainer, dataset, settings, run, folder, snapshot, progress, self.log).train()
+        with closing(trainer):
+            cluster.on_leader(partial(folder.start, run, self.saved))
+            if run.step:
+                cluster.on_leader(partial(folder.load_state, run, trainer.state()))
+                for tensor in trainer.state().values():
+                    cluster.copy_from_leader(tensor)
+            self._announce(run, trainer)
+            dataset = self._after_frozen_blocks(trainer) if run.keeps_frozen_output else self.dataset
+            snapshot = partial(layers.tuned_checkpoint, model, self.base, dataset)
+            Loop(trainer, dataset, settings, run, folder, snapshot, progress, self.log).train()
         return run
 
     def _plan(self, model: GPTModel, checksum: int) -> SavedRun:

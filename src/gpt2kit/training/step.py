@@ -56,6 +56,10 @@ class Trainer:
         if self.cluster.size > 1:
             self.shared = DistributedDataParallel(self.objective, gradient_as_bucket_view=True)
 
+    def close(self) -> None:
+        """Lets go of the other processes."""
+        self.shared = None
+
     def step(self, examples: Sequence[Example], learning_rate: float) -> Tensor:
         """Learns from one global batch, and gives its mean loss per target without waiting for the device."""
         self.objective.train()
