@@ -3,12 +3,14 @@
 import os
 import sys
 from itertools import repeat
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import run_python
 
 from benchmarks.compare.__main__ import choose_runtimes, entrants
 from benchmarks.compare.adapters.probabilities import compare_logits, token_logprobs
@@ -143,3 +145,23 @@ def test_a_worker_is_suspended_between_turns_and_its_failure_is_shown():
             worker.ask("second")
     finally:
         worker.close()
+
+
+ASK_THE_PROCESSOR = """
+from llvmlite.binding import get_host_cpu_features
+from benchmarks.compare.adapters.without_avx512 import hidden_avx512
+
+features = lambda: {name for name, present in get_host_cpu_features().items() if present}
+before = features()
+with hidden_avx512():
+    inside = features()
+assert features() == before and "avx2" in inside
+assert not any(name.startswith(("avx512", "avxvnni", "amx")) for name in inside), inside
+"""
+
+
+def test_avx512_can_be_hidden_from_a_library_that_asks_the_processor():
+    cpuinfo = Path("/proc/cpuinfo")
+    if not cpuinfo.exists() or not {"cpuid_fault", "avx512f"} <= set(cpuinfo.read_text().split()):
+        pytest.skip("needs Linux, and a processor with AVX-512 whose CPUID can fault")
+    run_python("-c", ASK_THE_PROCESSOR)

@@ -105,6 +105,7 @@ def isa_variables(isa: str) -> dict[str, str]:
         "OPENBLAS_CORETYPE": "Haswell",
         "ONEDNN_MAX_CPU_ISA": "AVX2",
         "OV_CPU_MAX_ISA": "AVX2",  # OpenVINO crashes if only its oneDNN is held back
+        "HIDE_AVX512": "1" if features.get("avx512f") else "",  # for its MLAS, which obeys neither
         "MKL_ENABLE_INSTRUCTIONS": "AVX2",
         "ATEN_CPU_CAPABILITY": "avx2",
         "CT2_FORCE_CPU_ISA": "AVX2",

@@ -1,5 +1,6 @@
 """OpenVINO GenAI for generation, and OpenVINO itself for logits, which GenAI does not give."""
 
+import os
 from functools import cached_property
 from pathlib import Path
 from time import perf_counter
@@ -7,6 +8,7 @@ from time import perf_counter
 import numpy as np
 import openvino
 import openvino_genai
+from openvino import opset13
 
 from benchmarks.compare.adapters import TEMPERATURE, TOP_K, Adapter, Generated
 from benchmarks.compare.adapters.probabilities import token_logprobs
@@ -14,8 +16,22 @@ from benchmarks.compare.adapters.probabilities import token_logprobs
 _QUALITY_CHUNK = 128  # a window fed whole would never read the cache, which OpenVINO may quantise
 
 
+def _start_without_avx512() -> None:
+    """Most float32 products go through MLAS, which picks its kernels once, at the first of them."""
+    from benchmarks.compare.adapters.without_avx512 import hidden_avx512
+
+    core, ones = openvino.Core(), np.ones((64, 64), np.float32)
+    core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")  # loads the plugin, which holds the GIL
+    x = opset13.parameter(ones.shape, np.float32)
+    product = openvino.Model([opset13.matmul(x, opset13.constant(ones.cumsum(0)), False, False)], [x])
+    with hidden_avx512():
+        core.compile_model(product, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(ones)
+
+
 class Runtime(Adapter):
     def __init__(self, source: str, threads: int, **properties: str) -> None:
+        if os.environ.get("HIDE_AVX512"):
+            _start_without_avx512()
         self.source, self.threads = Path(source), threads
         self.properties = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY", **properties}
         self.tokenizer = openvino_genai.Tokenizer(self.source)
