@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from gpt2kit.checkpoints import Checkpoint
 from gpt2kit.config import GPTConfig
-from gpt2kit.engines.cpu import key_values, maths, program, runner, target, tiles
+from gpt2kit.engines.cpu import key_values, maths, program, quantise, runner, target, tiles
 from gpt2kit.engines.cpu import vectors as v
 from gpt2kit.engines.cpu.engine import CpuEngine
 from gpt2kit.engines.protocol import Run
@@ -27,7 +27,8 @@ seeds = st.integers(0, 2**32 - 1)
 @numba.njit
 def multiply(kind, rows, x, x_stride, panel, lines, out, resume):
     none = np.int64(0)
-    tiles.multiply(kind, rows, (x, x_stride), panel, lines, (out, np.int64(256)), resume, panel, (none, none))
+    whole = tiles.whole_lines(kind, panel)
+    tiles.multiply(kind, rows, (x, x_stride), whole, lines, (out, np.int64(256)), resume, panel, (none, none))
 
 
 @numba.njit
@@ -37,6 +38,7 @@ def apply_functions(x, out, count):
         v.store(v.floats(out) + i, maths.exp(vector))
         v.store(v.floats(out) + count + i, maths.gelu_tanh(vector))
         v.store(v.floats(out) + 2 * count + i, maths.gelu(vector))
+        v.store(v.floats(out) + 3 * count + i, maths.rough_exp(0.0 - abs(vector)))
 
 
 @numba.njit
@@ -75,23 +77,32 @@ def test_byte_products_are_exact(rows, lines, nibbles, extreme, seed):
     random, depth = np.random.default_rng(seed), lines * (8 if nibbles else 4)
     levels = [-127, 127] if extreme else range(-127, 128)
     x, weights = random.choice(levels, (rows, depth)), random.choice(levels, (64, depth))
+    if nibbles:
+        weights, _ = quantise._to_nibbles(weights * random.choice(np.float32([1, 9]), weights.shape))
     stored = weights.astype(np.int8).view(np.uint32)
     if nibbles:
-        weights = weights // 16 * 16 + 8
         stored = stored[:, ::2] & 0xF0F0F0F0 | (stored[:, 1::2] & 0xF0F0F0F0) >> 4
     x, start = x + target.ACTIVATION_OFFSET, random.integers(1000, size=(rows, 64), dtype=np.int32)
     out = product(tiles.INT4 if nibbles else tiles.INT8, x.astype(np.uint8), stored.T.copy(), start)
     np.testing.assert_array_equal(out, start + x @ weights.T)
 
 
+def test_four_bit_weights_lose_little_more_than_the_best_even_levels():
+    weights = np.random.default_rng(0).standard_normal((64, 768), np.float32)
+    levels, scales = quantise._to_nibbles(weights)
+    assert np.square(levels * scales[:, None] - weights).mean() < 1.1 * 0.01154  # Max (1960), table II
+
+
 def test_functions_of_a_vector():
     x = np.linspace(-60, 60, 16000, dtype=np.float32)
-    out, exact = np.empty((3, len(x)), np.float32), x.astype(float)
+    out, exact = np.empty((4, len(x)), np.float32), x.astype(float)
     apply_functions(x.ctypes.data, out.ctypes.data, len(x))
     np.testing.assert_allclose(out[0], np.exp(exact), rtol=3e-7)
     bent = np.tanh(math.sqrt(2 / math.pi) * (exact + 0.044715 * exact**3))
     np.testing.assert_allclose(out[1], exact * (1 + bent) / 2, atol=1e-6)
     np.testing.assert_allclose(out[2], [n * (1 + math.erf(n / math.sqrt(2))) / 2 for n in exact], atol=1e-6)
+    excess = out[3] / np.exp(-abs(exact))
+    assert 1.0001 < excess.min() and excess.max() < maths.ROUGH_EXCESS - 0.0001
 
 
 @given(
@@ -100,7 +111,7 @@ def test_functions_of_a_vector():
 def test_a_shortlist_holds_the_largest_values_and_their_ties(count, keep, levels, seed):
     original = (np.random.default_rng(seed).integers(levels, size=count) / levels - 0.5).astype(np.float32)
     values = np.concatenate([original, np.full(16, 9, np.float32)])
-    positions, scratch = np.empty(count, np.int32), np.empty(count, np.float32)
+    positions, scratch = np.empty(count + 16, np.int32), np.empty(count, np.float32)
     kept = shortlist(values.ctypes.data, count, keep, positions.ctypes.data, scratch.ctypes.data)
     np.testing.assert_array_equal(values[:kept], original[positions[:kept]])
     needed = np.flatnonzero(original >= np.sort(original)[-min(keep, count)])

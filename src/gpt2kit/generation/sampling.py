@@ -10,6 +10,7 @@ import math
 import secrets
 import threading
 from collections import Counter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,29 +29,56 @@ _NO_IDS, _NO_ADJUSTMENTS = np.empty(0, np.int32), np.empty(0, np.float32)
 _per_thread = threading.local()
 
 
-@kernel
-def _uniform(key: int, token: int) -> np.float32:
-    """Between 0 and 1: MurmurHash3's finaliser of a Weyl sequence, as in SplitMix."""
-    x = np.uint32(np.uint32(key) + np.uint32(token) * np.uint32(0x9E3779B9))
-    x = np.uint32((x ^ (x >> 16)) * 0x85EBCA6B)
-    x = np.uint32((x ^ (x >> 13)) * 0xC2B2AE35)
-    return (np.float32(np.int32((x ^ (x >> 16)) >> 1)) + np.float32(0.5)) * np.float32(0.99999994 / 2**31)
+class _Field(NamedTuple):
+    """The runners in a race. A value's weight is `exp((value - top) * factor)`."""
+
+    values: Pointer
+    tokens: Pointer
+    is_listed: bool  # else a value's place is its token, and `tokens` is unused
+    size: int
+    top: np.float32
+    factor: np.float32
 
 
 @kernel
-def _race(weights: Pointer, uniforms: Pointer, values: Pointer, count: int, floor: float, leader: int) -> int:
-    """The winner among `leader` and the values that are at least `floor`."""
-    best = np.float32(weights[leader] / -math.log1p(-uniforms[leader]))
-    for i in range(0, count, LANES):
-        # A time is never below its uniform number, which rules out nearly all without a logarithm.
-        hopeful = (v.load(weights + i) > v.load(uniforms + i) * best) & (v.load(values + i) >= floor)
-        while hopeful:
-            runner = i + v.lowest_lane(hopeful)
-            score = np.float32(weights[runner] / -math.log1p(-uniforms[runner]))
-            if score > best:
-                best, leader = score, runner
-            hopeful &= hopeful - 1
-    return leader
+def _race(field: _Field, key: int, floor: float, weigh_all: bool, places: Pointer) -> tuple[int, float]:
+    """The place of the winner among the values that are at least `floor`, and the field's rough weight."""
+    values, tokens, is_listed, size, top, factor = field
+    assured, finalists, total = np.float32(0), 0, v.splat(0.0)
+    for i in range(0, size, LANES):
+        x, real = v.load(values + i), v.first_lanes(size - i)
+        if not weigh_all and not x >= floor:
+            continue
+        weights = v.where(real, maths.rough_exp((x - top) * factor), 0.0)
+        uniforms = v.uniform(v.load_ids(tokens + i) if is_listed else v.ids_from(i), key)
+        total += weights
+        # A time is between u and u / (1 - u), which rules out nearly all without a logarithm.
+        hopeful = (weights > uniforms * assured) & (x >= floor)
+        if hopeful:
+            least = weights * (1.0 - uniforms) / (uniforms * maths.ROUGH_EXCESS)
+            assured = v.lane_max(v.maximum(v.where(hopeful, least, 0.0), assured))
+            v.store_chosen(places + finalists, hopeful, v.ids_from(i))
+            finalists += v.count_lanes(hopeful)
+
+    best, winner = -1.0, 0
+    for i in range(finalists):
+        place = places[i]
+        uniform = v.first_lane(v.uniform(v.ids_from(tokens[place] if is_listed else place), key))
+        score = v.first_lane(maths.exp(v.splat((values[place] - top) * factor))) / -math.log1p(-uniform)
+        if score > best:
+            best, winner = score, place
+    return winner, v.lane_sum(total)
+
+
+@kernel
+def _weight_above(field: _Field, value: float) -> float:
+    total = v.splat(0.0)
+    for i in range(0, field.size, LANES):
+        x = v.load(field.values + i)
+        above = (x > value) & v.first_lanes(field.size - i)
+        if above:
+            total += v.where(above, maths.exp((x - field.top) * field.factor), 0.0)
+    return v.lane_sum(total)
 
 
 @entry_point
@@ -67,8 +95,8 @@ def _draw(
     room: int,
 ) -> int:
     """The token, or -1 if the logits are not numbers. Without `ids`, a logit's place is its token."""
-    values, weights = v.floats(scratch), v.floats(scratch) + room
-    uniforms, tokens = weights + room, v.ints(scratch) + 3 * room
+    values, spare = v.floats(scratch), v.floats(scratch) + room
+    places, tokens = v.ints(scratch) + room, v.ints(scratch) + 2 * room
     count = len(logits)
     if len(adjustments):
         for i in range(count):
@@ -78,10 +106,10 @@ def _draw(
             values[i] = logits[i]
 
     keep = top_k if temperature else 1
-    is_listed = 0 < keep < count or len(ids) > 0  # else a value's place is its token, and `tokens` is unused
+    is_listed = 0 < keep < count or len(ids) > 0
     if is_listed:
-        places, keep = v.ints(scratch) + room, keep or count
-        count = maths.shortlist(values, count, keep, tokens, uniforms)
+        keep = keep or count
+        count = maths.shortlist(values, count, keep, tokens, spare)
         count = maths.keep_at_least(values, count, maths.cutoff(values, count, keep), places)
         for i in range(count):
             tokens[i] = ids[tokens[places[i]]] if len(ids) else tokens[places[i]]
@@ -95,32 +123,27 @@ def _draw(
             lowest = min(lowest, tokens[i])
         return lowest
 
-    total = maths.exponentiate(values, count, top, np.float32(1 / temperature), weights)
-    for i in range(count):
-        uniforms[i] = _uniform(key, tokens[i] if is_listed else i)
+    field = _Field(values, tokens, is_listed, count, top, np.float32(1 / temperature))
     floor = np.float32(top + temperature * math.log(min_p) if min_p else -np.inf)
-    likeliest = maths.position_of(values, count, top)
-    while True:
-        winner = _race(weights, uniforms, values, count, floor, likeliest)
-        if top_p >= 1 or values[winner] == top:
-            break
+    winner, most = _race(field, key, floor, top_p < 1, places)
+    least = most / maths.ROUGH_EXCESS
+    while top_p < 1 and values[winner] < top:
         # Rather than sort, ask whether the winner is in the nucleus. If not, only likelier tokens can be.
-        mass, next_up = v.splat(0.0), v.splat(-top)
-        for i in range(0, count, LANES):
-            likelier = (v.load(values + i) > values[winner]) & v.first_lanes(count - i)
-            mass += v.where(likelier, v.load(weights + i), 0.0)
-            next_up = v.maximum(v.where(likelier, 0.0 - v.load(values + i), -top), next_up)
-        if v.lane_sum(mass) < top_p * total:
+        likelier = _weight_above(field, values[winner])
+        if top_p * least <= likelier < top_p * most:  # too close for rough weights to tell
+            least = most = _weight_above(field, np.float32(-np.inf))
+        if likelier < top_p * least:
             break
-        floor = -v.lane_max(next_up)
+        floor = np.nextafter(values[winner], top)
+        winner, _ = _race(field, key, floor, np.bool_(False), places)
     return tokens[winner] if is_listed else winner
 
 
 def _scratch(count: int) -> tuple[int, int]:
-    """The address of four arrays of this thread's, and their length: at least `count` and a vector more."""
+    """The address of three arrays of this thread's, and their length: at least `count` and a vector more."""
     if getattr(_per_thread, "count", -1) < count:
         room = (count // LANES + 2) * LANES
-        _per_thread.memory = aligned_zeros(4 * room, np.float32)
+        _per_thread.memory = aligned_zeros(3 * room, np.float32)
         _per_thread.count, _per_thread.place = count, (_per_thread.memory.ctypes.data, room)
     return _per_thread.place
 

@@ -1,7 +1,7 @@
 """Causal attention over a cache. A task is one head of one sequence.
 
 Each head has two planes in the cache, both made of panels, so that `multiply` serves for both
-products: keys as [positions / 64][head_dim][64], then values as [head_dim / 64][positions][64].
+products: keys as [positions / 16][head_dim][16], then values as [head_dim / 64][positions][64].
 """
 
 from typing import Any
@@ -13,11 +13,11 @@ from gpt2kit.engines.cpu.compiler import kernel
 from gpt2kit.engines.cpu.maths import exponentiate, largest
 from gpt2kit.engines.cpu.records import RUN_BYTES, run_at
 from gpt2kit.engines.cpu.target import LANES, PANEL
-from gpt2kit.engines.cpu.tiles import FLOAT16, LINE_BYTES, multiply
+from gpt2kit.engines.cpu.tiles import FLOAT16, LINE_BYTES, multiply, whole_lines
 
 QUERY_ROWS = 12  # attended together
 _LARGEST_HALF = 65504.0
-_NEAR_BYTES = 4096
+_SHORT_CACHE = 256  # positions: over too soon for a fetch just ahead to help, so the next task's is fetched
 
 
 def scratch_bytes(positions: int, head_columns: int) -> int:
@@ -47,12 +47,21 @@ def _halve(run: Any, start: int, size: int) -> None:
 @kernel
 def _catch_up(run: Any, keys: int, plane: int, head_columns: int) -> None:
     """Brings one head of a float16 copy up to date with its float32 original. Offsets are the copy's."""
-    line, stale = LINE_BYTES[FLOAT16], run.copied // PANEL * head_columns
-    _halve(run, keys + stale * line, ((run.start + PANEL - 1) // PANEL * head_columns - stale) * line)
+    line, block, stale = LINE_BYTES[FLOAT16], 2 * LANES * head_columns, run.copied // LANES
+    _halve(run, keys + stale * block, ((run.start + LANES - 1) // LANES - stale) * block)
     for panel in range(head_columns // PANEL):
         _halve(
             run, keys + plane + (panel * run.capacity + run.copied) * line, (run.start - run.copied) * line
         )
+
+
+@kernel
+def _planes(job: Any, step: Any, task: int, position_bytes: int) -> tuple[int, int]:
+    """The addresses of a task's keys and values, if its run has a cache."""
+    run = run_at(job.runs + task // step.heads * RUN_BYTES)
+    plane = run.capacity * position_bytes
+    keys = run.cache + (step.layer * step.heads + task % step.heads) * 2 * plane
+    return keys, keys + plane
 
 
 @kernel
@@ -68,17 +77,20 @@ def attend(job: Any, step: Any, task: int, scratch: int) -> None:
     totals = v.floats(sums) + QUERY_ROWS * PANEL
     keys = sums + 4 * QUERY_ROWS * (PANEL + LANES)
     if run.cache:
-        keys = run.cache + (step.layer * step.heads + head) * 2 * plane
+        keys, _ = _planes(job, step, task, head_columns * item)
     if run.original and run.copied < run.start:
         _catch_up(run, keys - run.cache, plane, head_columns)
-    values = keys + plane
+    values, key_line = keys + plane, LANES * item
+    next_keys, next_values = keys + head_columns * line, values + PANEL * line
+    if run.cache and run.start < _SHORT_CACHE and task + 1 < job.n_runs * step.heads:
+        next_keys, next_values = _planes(job, step, task + 1, head_columns * item)
 
     queries = step.source + run.first_row * stride + 4 * head * head_dim
     for i in range(run.rows):
         position, key = run.start + i, v.floats(queries + i * stride) + step.width
-        key_at = keys + position // PANEL * head_columns * line + position % PANEL * item
+        key_at = keys + position // LANES * head_columns * key_line + position % LANES * item
         for j in range(0, head_dim, LANES):
-            _store(kind, key_at + j * line, line, key + j)
+            _store(kind, key_at + j * key_line, key_line, key + j)
             value_at = values + (j // PANEL * run.capacity + position) * line + j % PANEL * item
             _store(kind, value_at, item, key + step.width + j)
 
@@ -89,12 +101,14 @@ def attend(job: Any, step: Any, task: int, scratch: int) -> None:
     for first in range(skipped, run.rows, QUERY_ROWS):
         rows = min(QUERY_ROWS, run.rows - first)
         seen = run.start + first + rows
-        # A short plane is over before a fetch just ahead could help, so fetch the next plane.
-        distance = plane if seen <= 2 * PANEL else _NEAR_BYTES
         for position in range(0, seen, PANEL):
-            panel = keys + position * head_columns * item
+            offset, vectors = (
+                position * head_columns * item,
+                (min(PANEL, seen - position) + LANES - 1) // LANES,
+            )
+            panel = keys + offset, key_line, head_columns * key_line, vectors
             inputs, out = (queries + first * stride, stride), (scores + 4 * position, scores_stride)
-            multiply(kind, rows, inputs, panel, head_dim, out, none, panel + distance, (none, none))
+            multiply(kind, rows, inputs, panel, head_dim, out, none, next_keys + offset, (none, none))
 
         for i in range(rows):
             row, visible = v.floats(scores + i * scores_stride), run.start + first + i + 1
@@ -102,10 +116,13 @@ def attend(job: Any, step: Any, task: int, scratch: int) -> None:
             v.store(row + visible, v.splat(0.0))  # the later rows' tokens are this one's future
 
         for column in range(0, head_dim, PANEL):
-            panel, out = values + column * run.capacity * item, (sums, np.int64(4 * PANEL))
-            multiply(
-                kind, rows, (scores, scores_stride), panel, seen, out, none, panel + distance, (none, none)
+            offset, inputs, out = (
+                column * run.capacity * item,
+                (scores, scores_stride),
+                (sums, np.int64(4 * PANEL)),
             )
+            panel = whole_lines(kind, values + offset)
+            multiply(kind, rows, inputs, panel, seen, out, none, next_values + offset, (none, none))
             for i in range(rows):
                 gathered, inverse = v.floats(sums) + i * PANEL, np.float32(1) / totals[i]
                 target = v.floats(step.target + (first_out + first + i) * step.target_stride)

@@ -1,6 +1,6 @@
 """Functions of a vector, and searches over an array of floats.
 
-An array may be read up to the end of its last vector; the lanes past `count` are ignored.
+An array may be used up to the end of its last vector; the lanes past `count` are ignored.
 """
 
 import math
@@ -16,6 +16,7 @@ Vector = Any
 Pointer = Any
 
 ROUNDER = 1.5 * 2**23  # adding it rounds a float to a whole number, left in the lowest bits
+ROUGH_EXCESS = 1.063
 _FEWEST_GROUPS = 1024
 _GELU = -2 * math.sqrt(2 / math.pi)
 
@@ -29,6 +30,12 @@ def exp(x: Vector) -> Vector:
     rest = v.fma(whole, 2.12194440e-4, v.fma(whole, -0.693359375, x))  # log 2, in two parts
     series = v.fma(v.fma(v.fma(rest, 1 / 720, 1 / 120), rest, 1 / 24), rest, 1 / 6)
     return v.fma(v.fma(v.fma(series, rest, 1 / 2), rest, 1.0), rest, 1.0) * v.power_of_two(biased)
+
+
+@kernel
+def rough_exp(x: Vector) -> Vector:
+    """From `exp` to ROUGH_EXCESS times that, for x up to 0: straight lines between the powers of two."""
+    return v.from_bits(v.fma(v.maximum(x, -64.0), 2**23 / math.log(2), 127.0005 * 2**23))
 
 
 @kernel
@@ -108,12 +115,11 @@ def keep_at_least(values: Pointer, count: int, floor: float, positions: Pointer)
     """Moves the values that reach `floor` to the front, in order, and notes where they were."""
     kept = 0
     for i in range(0, count, LANES):
-        found = (v.load(values + i) >= floor) & v.first_lanes(count - i)
-        while found:
-            position = i + v.lowest_lane(found)
-            values[kept], positions[kept] = values[position], position
-            kept += 1
-            found &= found - 1
+        x = v.load(values + i)
+        found = (x >= floor) & v.first_lanes(count - i)
+        v.store_chosen(values + kept, found, x)
+        v.store_chosen(positions + kept, found, v.ids_from(i))
+        kept += v.count_lanes(found)
     return kept
 
 

@@ -28,7 +28,7 @@ def _rescore(step: Any, row: int, logits: Pointer, ids: Pointer, count: int) -> 
         for j in range(width):
             total = np.int32(total + np.int8(x[j] ^ ACTIVATION_OFFSET) * weights[j])
         scale, bias = v.floats(step.scales)[ids[i]] * row_scale, v.floats(step.bias)[ids[i]]
-        logits[i] = v.lane_max(v.fma(v.splat(total), scale, bias))  # rounded as `project` rounds
+        logits[i] = v.first_lane(v.fma(v.splat(total), scale, bias))  # rounded as `project` rounds
 
 
 @kernel

@@ -9,7 +9,7 @@ from gpt2kit.engines.cpu.compiler import kernel
 from gpt2kit.engines.cpu.maths import gelu, gelu_tanh
 from gpt2kit.engines.cpu.records import ADD, GELU, GELU_TANH, RELU
 from gpt2kit.engines.cpu.target import ACTIVATION_OFFSET, LANES, PANEL
-from gpt2kit.engines.cpu.tiles import FLOAT32, INPUT_BYTES, LINE_BYTES, MAX_ROWS, multiply
+from gpt2kit.engines.cpu.tiles import FLOAT32, INPUT_BYTES, LINE_BYTES, MAX_ROWS, multiply, whole_lines
 
 BLOCK_ROWS = 96  # rows that stay in the L2 cache while the panels go by
 SUMS_STRIDE = 4 * PANEL
@@ -35,13 +35,28 @@ def project(step: Any, task: int, all_rows: int, sums: int) -> None:
     piece = lines if rows <= MAX_ROWS[kind] else _SHORT_PIECE if rows <= _FEW_ROWS else _LONG_PIECE
     x = step.source + first_row * step.source_stride
     target, target_stride = step.target + first_row * step.target_stride + 4 * column, step.target_stride
+    for offset in range(4 * column, 4 * (column + PANEL), 4 * LANES):
+        v.prefetch(step.bias + offset)
+        if kind != FLOAT32:
+            v.prefetch(step.scales + offset)
+            v.prefetch(step.column_sums + offset)
     for line in range(0, lines, piece):
         count = min(piece, lines - line)
         weights = step.weights + (column // PANEL * lines + line) * LINE_BYTES[kind]
         ahead = weights + (_PREFETCH_BYTES if rows <= MAX_ROWS[kind] else count * LINE_BYTES[kind])
         inputs = x + line * INPUT_BYTES[kind], step.source_stride
         results = target if line + count == lines else 0, target_stride
-        multiply(kind, rows, inputs, weights, count, (sums, np.int64(SUMS_STRIDE)), line, ahead, results)
+        multiply(
+            kind,
+            rows,
+            inputs,
+            whole_lines(kind, weights),
+            count,
+            (sums, np.int64(SUMS_STRIDE)),
+            line,
+            ahead,
+            results,
+        )
 
     finish, bias, scales = step.finish, v.floats(step.bias) + column, v.floats(step.scales) + column
     column_sums, row_scales = v.ints(step.column_sums) + column, v.floats(step.row_scales) + first_row

@@ -62,9 +62,18 @@ def _to_bytes(rotated: Floats) -> tuple[NDArray[np.int8], Floats]:
 
 
 def _to_nibbles(rotated: Floats) -> tuple[NDArray[np.int8], Floats]:
-    """Bytes of the form 16 * n + 8."""
-    steps = np.sqrt(np.square(rotated).mean(1)) * np.float32(_NIBBLE_STEP) + np.float32(1e-30)
-    return np.floor(rotated / steps[:, None]).clip(-8, 7).astype(np.int8) * 16 + 8, steps / 16
+    """Bytes whose low half is the high half of the one before, so that only high halves need storing.
+
+    Each is chosen knowing its low half, and so lies as near its weight as any 16 even levels allow.
+    """
+    scales = np.sqrt(np.square(rotated).mean(1)) * np.float32(_NIBBLE_STEP / 16) + np.float32(1e-30)
+    wanted = (rotated / scales[:, None]).reshape(-1, 8)
+    levels, low = np.empty(wanted.shape, np.int8), np.zeros(len(wanted), np.int8)
+    for place in (4, 0, 5, 1, 6, 2, 7, 3):  # from the lowest bits of a stored word to its highest
+        high = np.rint((wanted[:, place] - low) / 16).clip(-8, 7).astype(np.int8)
+        high += (high == -8) & (low == 0)  # -128 cannot be negated
+        levels[:, place], low = 16 * high + low, high & 15
+    return levels.reshape(rotated.shape), scales
 
 
 def _round_rows(

@@ -19,11 +19,13 @@ from gpt2kit.engines.cpu.vectors import FLOATS, HALVES, I8, I16, I32, I64, Build
 FLOAT32, FLOAT16, INT8, INT4 = range(4)
 LINE_BYTES = (4 * PANEL, 2 * PANEL, 4 * PANEL, 4 * PANEL)
 INPUT_BYTES = (4, 4, 4, 8)  # of a row, for each line
-# Unpacking 4-bit weights takes registers from the sums.
-MAX_ROWS = (target.TILE_ROWS, target.TILE_ROWS, target.BYTE_TILE_ROWS, min(4, target.BYTE_TILE_ROWS))
+MAX_ROWS = (target.TILE_ROWS, target.TILE_ROWS, target.BYTE_TILE_ROWS, target.BYTE_TILE_ROWS)
 _CACHE_LINE = 64
+_PREFETCHES = tuple(max(1, size * TILE_VECTORS * LANES // PANEL // _CACHE_LINE) for size in LINE_BYTES)
 
 Strided = tuple[int, int]  # the address of a first row, and the bytes from one row to the next
+# An address; the bytes from line to line, and from one vector of 16 columns to the next; the vectors in use.
+Panel = tuple[int, int, int, int]
 
 
 def _as_lanes(b: Builder, x: Value, element: ir.IntType) -> Value:
@@ -68,11 +70,8 @@ def _decode(b: Builder, kind: int, at: Value, register: ir.Type) -> list[Value]:
     if kind == FLOAT16:
         return [b.fpext(v.read(b, at, HALVES), FLOATS)]
     stored = v.read(b, at, register)
-    if kind != INT4:
-        return [stored]
-    # A nibble n stands for the byte 16 * n + 8.
-    high, middle, four = (register([word] * register.count) for word in (0xF0F0F0F0, 0x08080808, 4))
-    return [b.or_(b.and_(half, high), middle) for half in (stored, b.shl(stored, four))]
+    # 4-bit weights need no masks: `quantise.py` allows for the neighbour in each byte's low half.
+    return [stored, b.shl(stored, register([4] * register.count))] if kind == INT4 else [stored]
 
 
 def _forbid_unrolling(latch: ir.Block) -> None:
@@ -85,12 +84,13 @@ def _forbid_unrolling(latch: ir.Block) -> None:
 
 
 def _emit_tile(b: Builder, kind: int, rows: int, arguments: tuple[Value, ...]) -> None:
-    x, x_stride, panel, lines, out, out_stride, resume, ahead, ahead_step = arguments
+    x, x_stride, panel, line_stride, vector_stride, vectors, lines = arguments[:7]
+    out, out_stride, resume, ahead, ahead_step = arguments[7:]
     is_float = kind in (FLOAT32, FLOAT16)
     register = FLOATS if is_float else ir.VectorType(I32, REGISTER_BITS // 32)
     n_registers = TILE_VECTORS * LANES // register.count
     register_bytes = LINE_BYTES[kind] * register.count // PANEL
-    n_prefetches = max(1, n_registers * register_bytes // _CACHE_LINE)
+    n_prefetches = _PREFETCHES[kind]
 
     def address(base: Value, *terms: tuple[Any, Any]) -> Value:
         for pair in terms:
@@ -105,7 +105,7 @@ def _emit_tile(b: Builder, kind: int, rows: int, arguments: tuple[Value, ...]) -
     cells = [(r, j) for r in range(rows) for j in range(n_registers)]
     sums = {cell: cgutils.alloca_once(b, register) for cell in cells}
     # Where registers are too few for a panel's width, it is crossed in strips.
-    with cgutils.for_range(b, I64(PANEL // (TILE_VECTORS * LANES))) as strip:
+    with cgutils.for_range(b, vectors if TILE_VECTORS == 1 else I64(1)) as strip:
         first_column = strip.index, 4 * TILE_VECTORS * LANES
         places = {
             (r, j): pointer(out, first_column, (out_stride, r), (j, 4 * register.count)) for r, j in cells
@@ -116,16 +116,21 @@ def _emit_tile(b: Builder, kind: int, rows: int, arguments: tuple[Value, ...]) -
             for cell in cells:
                 b.store(v.read(b, places[cell], register), sums[cell])
 
+        starts = []
+        for j in range(n_registers):
+            vector, part = divmod(j, n_registers // TILE_VECTORS)
+            # A vector that is not in use reads the first again, which costs no memory traffic.
+            index = b.select(b.icmp_signed("<", I64(vector), vectors), I64(vector), I64(0))
+            starts.append(address(panel, (b.add(strip.index, index), vector_stride), (part, register_bytes)))
+
         strip_ahead = address(ahead, (b.mul(strip.index, lines), b.mul(ahead_step, I64(n_prefetches))))
         with cgutils.for_range(b, lines) as line:
             for i in range(n_prefetches):
                 v.prefetch(
                     b, address(strip_ahead, (b.add(b.mul(line.index, I64(n_prefetches)), I64(i)), ahead_step))
                 )
-            start = (line.index, LINE_BYTES[kind]), (strip.index, n_registers * register_bytes)
             weights = [
-                _decode(b, kind, pointer(panel, *start, (j, register_bytes)), register)
-                for j in range(n_registers)
+                _decode(b, kind, pointer(start, (line.index, line_stride)), register) for start in starts
             ]
             for word in range(len(weights[0])):
                 for r in range(rows):
@@ -142,7 +147,7 @@ def _emit_tile(b: Builder, kind: int, rows: int, arguments: tuple[Value, ...]) -
             v.write(b, places[cell], b.load(sums[cell]))
 
 
-@v.primitive(v.void(*[v.integer] * 11))
+@v.primitive(v.void(*[v.integer] * 14))
 def _any_tile(b: Builder, kind: Value, rows: Value, *arguments: Value) -> None:
     end = b.append_basic_block()
     choice = b.switch(b.add(b.mul(rows, I64(len(MAX_ROWS))), kind), end)
@@ -157,11 +162,17 @@ def _any_tile(b: Builder, kind: Value, rows: Value, *arguments: Value) -> None:
 
 
 @kernel
+def whole_lines(kind: int, address: int) -> Panel:
+    """The usual panel, in which each line's 64 columns lie together."""
+    return address, LINE_BYTES[kind], LINE_BYTES[kind] * LANES // PANEL, PANEL // LANES
+
+
+@kernel
 def multiply(
     kind: int,
     rows: int,
     inputs: Strided,
-    panel: int,
+    panel: Panel,
     lines: int,
     sums: Strided,
     resume: int,
@@ -176,16 +187,32 @@ def multiply(
     """
     (x, x_stride), (out, out_stride), (destination, destination_stride) = inputs, sums, results
     tiles = (rows + MAX_ROWS[kind] - 1) // MAX_ROWS[kind]
-    prefetch_bytes = min(_CACHE_LINE, LINE_BYTES[kind] * TILE_VECTORS * LANES // PANEL)
-    ahead_step = (prefetch_bytes + tiles - 1) // tiles
-    ahead_share = lines * LINE_BYTES[kind] * ahead_step // prefetch_bytes
+    weights, line_stride, vector_stride, vectors = panel
+    prefetches = _PREFETCHES[kind] * (vectors if TILE_VECTORS == 1 else 1)  # by a tile, for each line
+    ahead_step = -(-LINE_BYTES[kind] * LANES // PANEL * vectors // (prefetches * tiles))
+    ahead_share = lines * prefetches * ahead_step
     for left in range(tiles, 0, -1):
         count = (rows + left - 1) // left
         for _ in range(count if destination else 0):
             for offset in range(0, 4 * PANEL, _CACHE_LINE):
                 v.prefetch(destination + offset)
             destination += destination_stride
-        _any_tile(kind, count, x, x_stride, panel, lines, out, out_stride, resume, ahead, ahead_step)
+        _any_tile(
+            kind,
+            count,
+            x,
+            x_stride,
+            weights,
+            line_stride,
+            vector_stride,
+            vectors,
+            lines,
+            out,
+            out_stride,
+            resume,
+            ahead,
+            ahead_step,
+        )
         rows -= count
         x += count * x_stride
         out += count * out_stride

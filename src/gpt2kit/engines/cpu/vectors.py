@@ -18,7 +18,7 @@ from numba.core import cgutils
 from numba.core.typing.templates import ConcreteTemplate, infer, infer_global
 from numba.extending import lower_builtin, models, register_model
 
-from gpt2kit.engines.cpu.target import HAS_HALF, IS_X86, LANES
+from gpt2kit.engines.cpu.target import HAS_HALF, IS_X86, LANES, REGISTER_BITS
 
 Value = Any
 
@@ -177,6 +177,7 @@ def _reduction(combine: Callable[..., Value]) -> Any:
 
 
 lane_sum, lane_max = _reduction(Builder.fadd), _reduction(_larger)
+first_lane = primitive(scalar(vector))(lambda b, x: b.extract_element(x, I32(0)))
 
 
 @primitive(vector(vector))
@@ -202,6 +203,46 @@ def load(b: Builder, pointer: Value) -> Value:
 @primitive(void(float_pointer, vector))
 def store(b: Builder, pointer: Value, x: Value) -> None:
     write(b, pointer, x)
+
+
+@primitive(vector(int_pointer))
+def load_ids(b: Builder, pointer: Value) -> Value:
+    """Integers as they are. Such a vector can be moved and hashed, but takes part in no arithmetic."""
+    return read(b, pointer, FLOATS)
+
+
+@primitive(vector(integer))
+def ids_from(b: Builder, first: Value) -> Value:
+    return b.bitcast(b.add(splat(b, b.trunc(first, I32)), WORDS(list(range(LANES)))), FLOATS)
+
+
+@primitive(vector(vector, integer))
+def uniform(b: Builder, ids: Value, key: Value) -> Value:
+    """Between 0 and 1: MurmurHash3's finaliser of a Weyl sequence, as in SplitMix."""
+    x = b.add(b.mul(b.bitcast(ids, WORDS), splat(b, I32(0x9E3779B9))), splat(b, b.trunc(key, I32)))
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+        x = b.mul(b.xor(x, b.lshr(x, splat(b, I32(shift)))), splat(b, I32(factor)))
+    middles = b.fadd(b.sitofp(b.lshr(x, splat(b, I32(1))), FLOATS), FLOATS([0.5] * LANES))
+    return b.fmul(middles, FLOATS([0.99999994 / 2**31] * LANES))
+
+
+@primitive(vector(vector))
+def from_bits(b: Builder, x: Value) -> Value:
+    """The floats whose bits spell these whole numbers."""
+    return b.bitcast(b.fptosi(x, WORDS), FLOATS)
+
+
+@primitive(void(float_pointer, integer, vector), void(int_pointer, integer, vector))
+def store_chosen(b: Builder, pointer: Value, bits: Value, x: Value) -> None:
+    """The lanes in `bits`, side by side. The rest of the vector at `pointer` may be overwritten."""
+    if REGISTER_BITS == 512:
+        mask = b.bitcast(b.trunc(bits, I16), MASK)
+        write(b, pointer, call(b, f"llvm.x86.avx512.mask.compress.v{LANES}f32", FLOATS, x, x, mask))
+        return
+    with b.if_then(b.icmp_signed("!=", bits, I64(0)), likely=False):
+        for index in range(LANES):
+            write(b, pointer, b.extract_element(x, I32(index)))
+            pointer = b.gep(pointer, [b.and_(b.lshr(bits, I64(index)), I64(1))])
 
 
 @primitive(vector(int_pointer, int_pointer, integer))
