@@ -72,7 +72,7 @@ def attend(job: Any, step: Any, task: int, scratch: int) -> None:
     line = LINE_BYTES[kind]
     item, plane = line // PANEL, run.capacity * head_columns * line // PANEL
 
-    scores_stride = 4 * (run.capacity + LANES)
+    scores_stride = 4 * ((run.capacity + PANEL - 1) // PANEL * PANEL + LANES)
     scores, sums = scratch, scratch + QUERY_ROWS * scores_stride
     totals = v.floats(sums) + QUERY_ROWS * PANEL
     keys = sums + 4 * QUERY_ROWS * (PANEL + LANES)

@@ -6,6 +6,8 @@ from contextlib import suppress
 from numpy.typing import NDArray
 
 from gpt2kit.cache import aligned_zeros
+from gpt2kit.engines.cpu.target import LANES
+from gpt2kit.engines.cpu.weights import padded
 
 # New pages must be faulted in and zeroed, which can cost a tenth of reading a prompt, so some are kept.
 _SPARE_BYTES = 512 * 2**20
@@ -14,10 +16,11 @@ _SPARE_BYTES = 512 * 2**20
 class CpuCache:
     _spares: deque[NDArray] = deque(maxlen=128)  # noqa: RUF012 - shared; its operations are atomic
 
-    def __init__(self, capacity: int, size: int) -> None:
-        self.capacity, self.length, self.size = capacity, 0, size
+    def __init__(self, capacity: int, position_bytes: int) -> None:
+        self.capacity, self.length = capacity, 0
+        self.positions, self.position_bytes = padded(capacity, LANES), position_bytes
         self.copy: CpuCache | None = None  # a draft's, in float16; its length is how far it is up to date
-        self._memory = self._take(size)
+        self._memory = self._take(self.positions * position_bytes)
         self.address = self._memory.ctypes.data
 
     def __del__(self) -> None:

@@ -37,6 +37,7 @@ def narrow(job: Any, step: Any, row: int, scratch: int) -> None:
     logits = v.floats(step.target + row * step.target_stride)
     ids = v.ints(job.ids + row * step.target_stride)
     keep = v.longs(job.requests)[row]
+    v.longs(job.counts)[row] = job.vocabulary
     if keep:
         count = v.longs(job.counts)[row] = shortlist(logits, job.vocabulary, keep, ids, v.floats(scratch))
         if step.weights:

@@ -11,7 +11,7 @@ from gpt2kit.engines.cpu import attention, projection
 from gpt2kit.engines.cpu import records as r
 from gpt2kit.engines.cpu.key_values import CpuCache
 from gpt2kit.engines.cpu.program import HEAD_ROWS, Program, Transformer
-from gpt2kit.engines.cpu.target import PANEL, REGISTER_BITS
+from gpt2kit.engines.cpu.target import LANES, PANEL, REGISTER_BITS
 from gpt2kit.engines.cpu.team import team_of
 from gpt2kit.engines.cpu.tiles import LINE_BYTES
 from gpt2kit.engines.cpu.weights import padded
@@ -28,8 +28,8 @@ def _rough_shortlist(best: int) -> int:
     return 32 + 5 * best
 
 
-def _checked(cache: Cache, size: int) -> CpuCache:
-    if not isinstance(cache, CpuCache) or cache.size != size:
+def _checked(cache: Cache, position_bytes: int) -> CpuCache:
+    if not isinstance(cache, CpuCache) or cache.position_bytes != position_bytes:
         raise ArgumentError("that cache was made by another engine")
     return cache
 
@@ -56,7 +56,7 @@ class Runner:
             4 * max(padded(config.emb_dim), padded(config.inner_dim), 2 * padded(config.n_outputs)),
         )
         self._scratch = aligned_zeros(threads * padded(scratch_bytes))
-        self._runs = np.zeros(self._max_rows, r.RUN)
+        self._runs = np.zeros(self._max_rows, r.RUN).view(np.int64)
         self._tokens = np.zeros(self._max_rows, np.int64)
         self._requests, self._counts = np.zeros(HEAD_ROWS, np.int64), np.zeros(HEAD_ROWS, np.int64)
         self._logits = self._model.logits.array
@@ -69,10 +69,10 @@ class Runner:
 
     def new_cache(self, capacity: int) -> Cache:
         check_integer("a cache's capacity", capacity, 1, self.config.context_length)
-        return CpuCache(capacity, self.cache_bytes(capacity))
+        return CpuCache(capacity, self._position_bytes)
 
     def cache_bytes(self, capacity: int) -> int:
-        return padded(capacity) * self._position_bytes
+        return padded(capacity, LANES) * self._position_bytes
 
     def available_bytes(self) -> int:
         return available_memory()
@@ -132,13 +132,16 @@ class Runner:
             yield self._run_body(runs[start:])
 
     def _run_body(self, runs: Sequence[Run]) -> Sequence[Run]:
-        rows = outputs = 0
-        for index, (cache, tokens, wanted, _) in enumerate(runs):
-            place = (0, padded(len(tokens)), 0, 0, 0) if cache is None else self._locate(cache, len(tokens))
-            self._runs[index] = (*place, rows, len(tokens), outputs, wanted)
-            self._tokens[rows : rows + len(tokens)] = tokens
-            rows, outputs = rows + len(tokens), outputs + wanted
-        self._run(self._model.body, len(runs), rows, outputs, 0)
+        fields: list[int] = []
+        rows: list[int] = []
+        outputs = 0
+        for cache, tokens, wanted, _ in runs:
+            fields += (0, padded(len(tokens)), 0, 0, 0) if cache is None else self._locate(cache, len(tokens))
+            fields += len(rows), len(tokens), outputs, wanted
+            rows.extend(tokens)
+            outputs += wanted
+        self._runs[: len(fields)], self._tokens[: len(rows)] = fields, rows
+        self._run(self._model.body, len(runs), len(rows), outputs, 0)
         for cache, tokens, _, _ in runs:
             if cache is not None:
                 cache.length += len(tokens)
@@ -146,10 +149,10 @@ class Runner:
 
     def _locate(self, cache: Cache, count: int) -> tuple[int, ...]:
         """The first fields of a `RUN` that adds `count` tokens to this cache."""
-        own = _checked(cache, self.cache_bytes(cache.capacity))
+        own = _checked(cache, self._position_bytes)
         if own.copy:
             own.copy.length = min(own.copy.length, own.length)
-        return own.address, padded(own.capacity), own.length, 0, 0
+        return own.address, own.positions, own.length, 0, 0
 
     def _predict(self, first: int, wanted: list[int], vocabulary: int) -> list[Logits]:
         """Which head a row gets depends on that row's request alone, never on the rows beside it."""
@@ -163,10 +166,13 @@ class Runner:
         for requests in filter(None, (rough, whole)):
             program = self._model.predict_best if requests is rough else self._model.predict
             self._run_head(program, [first + i for i in requests], list(requests.values()), vocabulary)
+            # One copy of all the rows lets their cache misses overlap.
+            counts = self._counts[: len(requests)].tolist()
+            values = self._logits[: len(counts), : max(counts)].copy()
+            ids = self._ids[: len(counts), : max(counts) if any(requests.values()) else 0].copy()
             for row, (i, keep) in enumerate(requests.items()):
-                count = self._counts[row] if keep else vocabulary
-                ids = self._ids[row, :count].copy() if keep else None
-                predictions[i] = Logits(self._logits[row, :count].copy(), ids)
+                count = counts[row]
+                predictions[i] = Logits(values[row, :count], ids[row, :count] if keep else None)
         return [predictions[i] for i in range(len(wanted))]
 
     def _run_head(
@@ -185,8 +191,7 @@ class HalfCacheDraft(Runner):
     """Drafts on float32 caches through float16 copies of them, as a long cache is slow to read."""
 
     def _locate(self, cache: Cache, count: int) -> tuple[int, ...]:
-        size = self.cache_bytes(cache.capacity)
-        original = _checked(cache, 2 * size)
-        copy = original.copy = original.copy or CpuCache(cache.capacity, size)
+        original = _checked(cache, 2 * self._position_bytes)
+        copy = original.copy = original.copy or CpuCache(cache.capacity, self._position_bytes)
         copied, copy.length = min(copy.length, cache.length), cache.length + count
-        return copy.address, padded(cache.capacity), cache.length, original.address, copied
+        return copy.address, copy.positions, cache.length, original.address, copied

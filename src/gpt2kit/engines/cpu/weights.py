@@ -18,8 +18,8 @@ Pieces = Iterator[tuple[str, NDArray]]
 HEAD = "head"
 
 
-def padded(size: int) -> int:
-    return -(-size // PANEL) * PANEL
+def padded(size: int, multiple: int = PANEL) -> int:
+    return -(-size // multiple) * multiple
 
 
 def in_panels(words: NDArray) -> NDArray:
