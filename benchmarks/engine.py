@@ -11,6 +11,9 @@ from contextlib import ExitStack
 from unittest.mock import patch
 
 import gpt2kit
+from gpt2kit.engines.cpu.program import Program
+from gpt2kit.engines.cpu.records import NARROW
+from gpt2kit.engines.cpu.runner import Runner
 from gpt2kit.generation.sampling import Sampler
 
 PROMPTS = [f"In {1900 + 7 * n}, the people of the town decided that they would" for n in range(16)]
@@ -19,13 +22,13 @@ MIXES = [
     {"temperature": 0.8, "top_k": 50},
     {"top_p": 0.9},
     {"top_k": 2000, "top_p": 0.9, "min_p": 0.001, "frequency_penalty": 0.3},
+    {"top_k": 20_000, "top_p": 0.3, "frequency_penalty": 0.3},
 ]
 COMPILE = """
-import numpy as np
 from gpt2kit.engines.cpu.team import Team
-from gpt2kit.generation.sampling import Logits, Options, Sampler
+from gpt2kit.generation.sampling import Options, Sampler
 Team(1)
-Sampler(Options(), 1).draw(Logits(np.zeros(1, np.float32)), 0)
+Sampler(Options(), 1)
 """
 
 
@@ -42,15 +45,30 @@ def first_run(model: str) -> None:
 
 
 def sampling_share(lm: gpt2kit.LanguageModel, prompts: list[str], options: dict) -> float:
-    draw, spent = Sampler.draw, []
+    """The sampler's time, and that of the engine's last step, which narrows the logits and draws."""
+    spent, run = [], Runner._run
 
-    def timed(*arguments):
-        started = time.perf_counter()
-        token = draw(*arguments)
-        spent.append(time.perf_counter() - started)
-        return token
+    def timed(function):
+        def call(*arguments):
+            started = time.perf_counter()
+            result = function(*arguments)
+            spent.append(time.perf_counter() - started)
+            return result
 
-    with patch.object(Sampler, "draw", timed):
+        return call
+
+    def run_last_step_apart(runner, program, *sizes):
+        *others, last = program.steps
+        if last["operation"] != NARROW:
+            return run(runner, program, *sizes)
+        run(runner, Program(others, program.table, program.address), *sizes)
+        address = program.address + len(others) * program.table.itemsize
+        return timed(run)(runner, Program([last], program.table, address), *sizes)
+
+    with (
+        patch.multiple(Sampler, draw=timed(Sampler.draw), draws=timed(Sampler.draws)),
+        patch.object(Runner, "_run", run_last_step_apart),
+    ):
         started = time.perf_counter()
         lm.generate(prompts, 48, ignore_eos=True, **options)
         return sum(spent) / (time.perf_counter() - started)

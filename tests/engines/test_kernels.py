@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from gpt2kit.checkpoints import Checkpoint
 from gpt2kit.config import GPTConfig
-from gpt2kit.engines.cpu import key_values, maths, program, quantise, runner, target, tiles
+from gpt2kit.engines.cpu import drawing, key_values, maths, program, quantise, runner, target, tiles
 from gpt2kit.engines.cpu import vectors as v
 from gpt2kit.engines.cpu.engine import CpuEngine
 from gpt2kit.engines.protocol import Run
@@ -102,7 +102,7 @@ def test_functions_of_a_vector():
     np.testing.assert_allclose(out[1], exact * (1 + bent) / 2, atol=1e-6)
     np.testing.assert_allclose(out[2], [n * (1 + math.erf(n / math.sqrt(2))) / 2 for n in exact], atol=1e-6)
     excess = out[3] / np.exp(-abs(exact))
-    assert 1.0001 < excess.min() and excess.max() < maths.ROUGH_EXCESS - 0.0001
+    assert excess.min() > 1.0001 and excess.max() < maths.ROUGH_EXCESS - 0.0001
 
 
 @given(
@@ -177,12 +177,12 @@ def test_the_whole_model_is_right_and_stays_inside_its_arrays(heads, head_dim, v
     checkpoint, tokens = random_checkpoint(config), [(i * 7 - 1) % vocabulary for i in range(window)]
     expected = numpy_logits(checkpoint, tokens)
     with pytest.MonkeyPatch.context() as patch:
-        for module in (sys.modules["gpt2kit.cache"], key_values, program, runner, sampling):
+        for module in (sys.modules["gpt2kit.cache"], key_values, program, runner, drawing):
             patch.setattr(module, "aligned_zeros", lambda *a: fenced_zeros(*a, at_start=at_start))
         patch.setattr(key_values, "_SPARE_BYTES", 0)
         patch.setattr(key_values.CpuCache, "_spares", key_values.deque())
         patch.setattr(runner, "_PASS_ROWS", 1)
-        patch.setattr(sampling, "_per_thread", SimpleNamespace())
+        patch.setattr(drawing, "_per_thread", SimpleNamespace())
         patch.setattr("gpt2kit.engines.cpu.engine._SMALLEST_DRAFTED", 0)
         patch.setattr("gpt2kit.engines.cpu.engine._STEPS_TO_EARN_A_DRAFT", 0)
         exact = CpuEngine(checkpoint)
@@ -204,6 +204,9 @@ def test_the_whole_model_is_right_and_stays_inside_its_arrays(heads, head_dim, v
                 )
                 assert errors.std(1).mean() < tolerance
             engine.score([Run(None, tokens, window)], tokens, 2, np.ones((1, vocabulary), np.float32))
-            for options in (Options(), Options(top_k=40), Options(top_p=0.5, frequency_penalty=1)):
+            penalised = Options(top_k=1500, top_p=0.5, frequency_penalty=1, logit_bias={1: 3})
+            for options in (Options(), Options(top_k=40), Options(top_p=0.9), penalised):
                 sampler = sampling.Sampler(options, vocabulary)
-                assert 0 <= sampler.draw(*engine.logits([Run(None, tokens, 1, sampler.best)]), 0) < vocabulary
+                run = Run(None, tokens, 1, sampler.best)
+                listed, drawn = engine.logits([run, run._replace(draws=sampler.draws(0, 1))])
+                assert [sampler.draw(listed, 0)] == drawn.ids.tolist()

@@ -44,8 +44,8 @@ binding.initialize_all_asmprinters()
 binding.get_process_triple = binding.get_default_triple = lambda: "aarch64-unknown-linux-gnu"
 platform.machine = lambda: "aarch64"
 from gpt2kit.engines.cpu.team import _work
-from gpt2kit.generation.sampling import _draw
-signatures = {_work: "i8, i8, i8, i8", _draw: "f4[::1], i4[::1], f4[::1], f8, i8, f8, f8, i8, i8, i8"}
+from gpt2kit.engines.cpu.drawing import _draw_from_copy
+signatures = {_work: "i8, i8, i8, i8", _draw_from_copy: "i8, f4[::1], i4[::1], i8, i8"}
 for function, signature in signatures.items():
     function.compile(f"({signature})")
     print(*function.inspect_asm().values())

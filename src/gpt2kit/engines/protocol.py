@@ -20,6 +20,17 @@ class Cache(Protocol):
     length: int  # the engine raises it; a caller may lower it, to take tokens back
 
 
+class Draw(NamedTuple):
+    """All that decides a token, apart from the logits. See `generation/sampling.py`."""
+
+    temperature: float  # 0: greedy
+    top_k: int  # 0: all
+    top_p: float
+    min_p: float
+    key: int  # of the noise
+    adjustments: Floats | None  # added to the logits, so they cannot go with a run's `best`
+
+
 class Run(NamedTuple):
     """New tokens for one sequence. They follow what its cache holds, and are added to it."""
 
@@ -27,6 +38,7 @@ class Run(NamedTuple):
     tokens: Sequence[int]
     outputs: int = 1  # how many of the last tokens need a prediction; 0 only fills the cache
     best: int = 0  # if not 0, only this many of each prediction's highest logits matter
+    draws: Sequence[Draw] = ()  # for the first outputs: an engine may list just the token that each draws
 
 
 class Logits(NamedTuple):
@@ -85,7 +97,7 @@ def check_runs(runs: Sequence[Run], config: GPTConfig) -> None:
         caches = [id(run.cache) for run in runs if run.cache is not None]
         if len(set(caches)) < len(caches):
             raise ArgumentError("two runs in one call cannot share a cache")
-    for cache, tokens, outputs, _ in runs:
+    for cache, tokens, outputs, _, _ in runs:
         start, room = (cache.length, cache.capacity) if cache else (0, config.context_length)
         room = min(room, config.context_length)
         if not 0 <= start < start + len(tokens) <= room:

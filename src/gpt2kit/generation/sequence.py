@@ -74,7 +74,6 @@ class Sequence:
     def start(self, engine: Engine, vocabulary: int) -> None:
         self.sampler = Sampler(self.options, vocabulary, self.choice)
         self.cache = engine.new_cache(self.cache_capacity(engine))
-        self._best = self.sampler.best if self.options.logprobs is None else 0
 
     def release(self) -> None:
         for name in ("cache", "sampler"):
@@ -97,7 +96,11 @@ class Sequence:
 
     def checking(self, guesses: list[int]) -> Run:
         unread = self.tokens[self.window_start + self.cache.length :].tolist()
-        return Run(self.cache, unread + guesses, len(guesses) + 1, self._best)
+        sampler, outputs = self.sampler, len(guesses) + 1
+        if self.options.logprobs is not None:  # these need every logit
+            return Run(self.cache, unread + guesses, outputs)
+        draws = sampler.draws(len(self.tokens) - self.prompt_length, outputs)
+        return Run(self.cache, unread + guesses, outputs, sampler.best, draws)
 
     def draw(self, predictions: list[Logits], guesses: list[int]) -> int:
         """Adds the tokens that `checking(guesses)` led to. Gives how many of the guesses were right."""

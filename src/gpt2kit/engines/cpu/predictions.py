@@ -6,7 +6,9 @@ import numpy as np
 
 from gpt2kit.engines.cpu import vectors as v
 from gpt2kit.engines.cpu.compiler import kernel
+from gpt2kit.engines.cpu.drawing import draw
 from gpt2kit.engines.cpu.maths import Pointer, exponentiate, largest, position_of, shortlist
+from gpt2kit.engines.cpu.records import DRAW_BYTES, draw_at
 from gpt2kit.engines.cpu.target import ACTIVATION_OFFSET, LANES
 
 _CACHE_LINE = 64
@@ -33,15 +35,18 @@ def _rescore(step: Any, row: int, logits: Pointer, ids: Pointer, count: int) -> 
 
 @kernel
 def narrow(job: Any, step: Any, row: int, scratch: int) -> None:
-    """Leaves the best logits at the front of the row, and their tokens in `job.ids`."""
+    """Leaves the best logits at the front of the row and their tokens in `job.ids`, or the one drawn."""
     logits = v.floats(step.target + row * step.target_stride)
     ids = v.ints(job.ids + row * step.target_stride)
-    keep = v.longs(job.requests)[row]
-    v.longs(job.counts)[row] = job.vocabulary
+    keep, count, rule = v.longs(job.requests)[row], job.vocabulary, draw_at(job.draws + row * DRAW_BYTES)
     if keep:
-        count = v.longs(job.counts)[row] = shortlist(logits, job.vocabulary, keep, ids, v.floats(scratch))
+        count = shortlist(logits, count, keep, ids, v.floats(scratch))
         if step.weights:
             _rescore(step, row, logits, ids, count)
+    if rule.temperature >= 0:
+        token = draw(rule, logits, ids, keep > 0, count, scratch)
+        logits[0], ids[0], count = np.nan if token < 0 else 0.0, token, 1
+    v.longs(job.counts)[row] = count
 
 
 @kernel

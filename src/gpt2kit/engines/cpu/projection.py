@@ -43,7 +43,9 @@ def project(step: Any, task: int, all_rows: int, sums: int) -> None:
     for line in range(0, lines, piece):
         count = min(piece, lines - line)
         weights = step.weights + (column // PANEL * lines + line) * LINE_BYTES[kind]
-        ahead = weights + (_PREFETCH_BYTES if rows <= MAX_ROWS[kind] else min(piece, lines) * LINE_BYTES[kind])
+        ahead = weights + (
+            _PREFETCH_BYTES if rows <= MAX_ROWS[kind] else min(piece, lines) * LINE_BYTES[kind]
+        )
         inputs = x + line * INPUT_BYTES[kind], step.source_stride
         results = target if line + count == lines else 0, target_stride
         multiply(

@@ -36,6 +36,18 @@ RUN = np.dtype(
     ]
 )
 
+# How one output's token is drawn: `protocol.Draw`, with the adjustments' address.
+DRAW = np.dtype(
+    [
+        ("temperature", np.float64),  # negative: no token is drawn
+        *_fields("top_k"),
+        ("top_p", np.float64),
+        ("min_p", np.float64),
+        *_fields("key", "adjustments"),
+    ]
+)
+NO_DRAW = (-1, 0, 0, 0, 0, 0)
+
 # One call into the kernels.
 JOB = np.dtype(
     [
@@ -43,10 +55,10 @@ JOB = np.dtype(
         *_fields("top", "groups", "n_groups"),  # what SUMMARISE reports
         *_fields("runs", "tokens"),
         *_fields("requests"),  # for each output: how many to keep (NARROW), or the target (SUMMARISE)
-        *_fields("ids", "counts", "results"),
+        *_fields("draws", "ids", "counts", "results"),
         *_fields("scratch", "scratch_bytes"),  # for each thread
     ]
 )
 
-STEP_BYTES, RUN_BYTES = STEP.itemsize, RUN.itemsize
-step_at, run_at, job_at = record_reader(STEP), record_reader(RUN), record_reader(JOB)
+STEP_BYTES, RUN_BYTES, DRAW_BYTES = STEP.itemsize, RUN.itemsize, DRAW.itemsize
+step_at, run_at, draw_at, job_at = map(record_reader, (STEP, RUN, DRAW, JOB))

@@ -9,6 +9,7 @@ from gpt2kit.cache import Arrays, aligned_zeros
 from gpt2kit.config import GPTConfig
 from gpt2kit.engines.cpu import attention, projection
 from gpt2kit.engines.cpu import records as r
+from gpt2kit.engines.cpu.drawing import as_record
 from gpt2kit.engines.cpu.key_values import CpuCache
 from gpt2kit.engines.cpu.program import HEAD_ROWS, Program, Transformer
 from gpt2kit.engines.cpu.target import LANES, PANEL, REGISTER_BITS
@@ -22,10 +23,21 @@ from gpt2kit.memory import available_memory
 _PASS_ROWS = 1024  # tokens in one pass, or a whole window if that is longer
 _ROUGH_BEST = 64  # the 4-bit head is trusted to find at most this many best tokens
 
+_Request = tuple[int, tuple[float, ...]]  # for one output: how many logits to keep, and a `DRAW`
+
 
 def _rough_shortlist(best: int) -> int:
     """How many of the 4-bit head's best tokens hold the true `best`."""
     return 32 + 5 * best
+
+
+def _requests(runs: Sequence[Run], vocabulary: int) -> list[_Request]:
+    requests = []
+    for _, _, outputs, best, draws in runs:
+        best = best if 0 < best < vocabulary else 0
+        for i in range(outputs):
+            requests.append((best, as_record(draws[i], vocabulary) if i < len(draws) else r.NO_DRAW))
+    return requests
 
 
 def _checked(cache: Cache, position_bytes: int) -> CpuCache:
@@ -59,12 +71,13 @@ class Runner:
         self._runs = np.zeros(self._max_rows, r.RUN).view(np.int64)
         self._tokens = np.zeros(self._max_rows, np.int64)
         self._requests, self._counts = np.zeros(HEAD_ROWS, np.int64), np.zeros(HEAD_ROWS, np.int64)
+        self._draws = np.zeros(HEAD_ROWS, r.DRAW)
         self._logits = self._model.logits.array
         self._ids = np.zeros(self._logits.shape, np.int32)
         self._job = np.zeros(1, r.JOB)
         self._job_words, self._job_address = self._job.view(np.int64), self._job.ctypes.data
         self._job["scratch_bytes"] = padded(scratch_bytes)
-        for field in ("runs", "tokens", "requests", "ids", "counts", "scratch"):
+        for field in ("runs", "tokens", "requests", "draws", "ids", "counts", "scratch"):
             self._job[field] = getattr(self, f"_{field}").ctypes.data
 
     def new_cache(self, capacity: int) -> Cache:
@@ -85,9 +98,7 @@ class Runner:
         predictions: list[Logits] = []
         with self._lock:
             for group in self._passes(runs):
-                wanted = [
-                    run.best if 0 < run.best < vocabulary else 0 for run in group for _ in range(run.outputs)
-                ]
+                wanted = _requests(group, vocabulary)
                 for start in range(0, len(wanted), HEAD_ROWS):
                     predictions += self._predict(start, wanted[start : start + HEAD_ROWS], vocabulary)
         return predictions
@@ -135,14 +146,14 @@ class Runner:
         fields: list[int] = []
         rows: list[int] = []
         outputs = 0
-        for cache, tokens, wanted, _ in runs:
+        for cache, tokens, wanted, _, _ in runs:
             fields += (0, padded(len(tokens)), 0, 0, 0) if cache is None else self._locate(cache, len(tokens))
             fields += len(rows), len(tokens), outputs, wanted
             rows.extend(tokens)
             outputs += wanted
         self._runs[: len(fields)], self._tokens[: len(rows)] = fields, rows
         self._run(self._model.body, len(runs), len(rows), outputs, 0)
-        for cache, tokens, _, _ in runs:
+        for cache, tokens, _, _, _ in runs:
             if cache is not None:
                 cache.length += len(tokens)
         return runs
@@ -154,25 +165,21 @@ class Runner:
             own.copy.length = min(own.copy.length, own.length)
         return own.address, own.positions, own.length, 0, 0
 
-    def _predict(self, first: int, wanted: list[int], vocabulary: int) -> list[Logits]:
+    def _predict(self, first: int, wanted: list[_Request], vocabulary: int) -> list[Logits]:
         """Which head a row gets depends on that row's request alone, never on the rows beside it."""
-        rough = {
-            i: _rough_shortlist(n)
-            for i, n in enumerate(wanted)
-            if self._model.quantised and 0 < n <= _ROUGH_BEST
-        }
-        whole = {i: n for i, n in enumerate(wanted) if i not in rough}
+        most_rough = _ROUGH_BEST if self._model.quantised else 0
+        rough = {i: _rough_shortlist(n) for i, (n, _) in enumerate(wanted) if 0 < n <= most_rough}
+        whole = {i: n for i, (n, _) in enumerate(wanted) if i not in rough}
         predictions = {}
-        for requests in filter(None, (rough, whole)):
-            program = self._model.predict_best if requests is rough else self._model.predict
-            self._run_head(program, [first + i for i in requests], list(requests.values()), vocabulary)
-            # One copy of all the rows lets their cache misses overlap.
-            counts = self._counts[: len(requests)].tolist()
-            values = self._logits[: len(counts), : max(counts)].copy()
-            ids = self._ids[: len(counts), : max(counts) if any(requests.values()) else 0].copy()
-            for row, (i, keep) in enumerate(requests.items()):
-                count = counts[row]
-                predictions[i] = Logits(values[row, :count], ids[row, :count] if keep else None)
+        for keeps in filter(None, (rough, whole)):
+            program = self._model.predict_best if keeps is rough else self._model.predict
+            self._draws[: len(keeps)] = [wanted[i][1] for i in keeps]
+            self._run_head(program, [first + i for i in keeps], list(keeps.values()), vocabulary)
+            counts = self._counts[: len(keeps)].tolist()
+            for row, (i, keep) in enumerate(keeps.items()):
+                count, is_listed = counts[row], keep or wanted[i][1] is not r.NO_DRAW
+                ids = self._ids[row, :count].copy() if is_listed else None
+                predictions[i] = Logits(self._logits[row, :count].copy(), ids)
         return [predictions[i] for i in range(len(wanted))]
 
     def _run_head(
