@@ -8,11 +8,12 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack
+from itertools import groupby
 from unittest.mock import patch
 
 import gpt2kit
 from gpt2kit.engines.cpu.program import Program
-from gpt2kit.engines.cpu.records import NARROW
+from gpt2kit.engines.cpu.records import CHOOSE, NARROW
 from gpt2kit.engines.cpu.runner import Runner
 from gpt2kit.generation.sampling import Sampler
 
@@ -45,7 +46,7 @@ def first_run(model: str) -> None:
 
 
 def sampling_share(lm: gpt2kit.LanguageModel, prompts: list[str], options: dict) -> float:
-    """The sampler's time, and that of the engine's last step, which narrows the logits and draws."""
+    """The sampler's time, and that of the engine's steps that narrow the logits and draw from them."""
     spent, run = [], Runner._run
 
     def timed(function):
@@ -57,17 +58,16 @@ def sampling_share(lm: gpt2kit.LanguageModel, prompts: list[str], options: dict)
 
         return call
 
-    def run_last_step_apart(runner, program, *sizes):
-        *others, last = program.steps
-        if last["operation"] != NARROW:
-            return run(runner, program, *sizes)
-        run(runner, Program(others, program.table, program.address), *sizes)
-        address = program.address + len(others) * program.table.itemsize
-        return timed(run)(runner, Program([last], program.table, address), *sizes)
+    def run_in_groups(runner, program, *sizes):
+        address = program.address
+        for is_sampling, group in groupby(program.steps, lambda step: step["operation"] in (NARROW, CHOOSE)):
+            part = Program(list(group), program.table, address)
+            (timed(run) if is_sampling else run)(runner, part, *sizes)
+            address += len(part.steps) * program.table.itemsize
 
     with (
         patch.multiple(Sampler, draw=timed(Sampler.draw), draws=timed(Sampler.draws)),
-        patch.object(Runner, "_run", run_last_step_apart),
+        patch.object(Runner, "_run", run_in_groups),
     ):
         started = time.perf_counter()
         lm.generate(prompts, 48, ignore_eos=True, **options)

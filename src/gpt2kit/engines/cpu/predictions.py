@@ -10,43 +10,52 @@ from gpt2kit.engines.cpu.drawing import draw
 from gpt2kit.engines.cpu.maths import Pointer, exponentiate, largest, position_of, shortlist
 from gpt2kit.engines.cpu.records import DRAW_BYTES, draw_at
 from gpt2kit.engines.cpu.target import ACTIVATION_OFFSET, LANES
+from gpt2kit.engines.cpu.tiles import byte_dot
 
 _CACHE_LINE = 64
-_FETCH_AHEAD = 4  # tokens
+_FETCH_AHEAD = 12  # tokens
 
 
 @kernel
-def _rescore(step: Any, row: int, logits: Pointer, ids: Pointer, count: int) -> None:
-    """Gives the tokens that the 4-bit head chose the very logits that the 8-bit head would."""
-    width, row_scale = step.width, v.floats(step.row_scales)[row]
-    x = v.signed_bytes(step.source + row * step.source_stride)
-    for i in range(count):
-        later = ids[min(i + _FETCH_AHEAD, count - 1)]
-        for offset in range(0, width, _CACHE_LINE):
-            v.prefetch(step.weights + later * width + offset)
-        v.prefetch(step.scales + 4 * later)
-        v.prefetch(step.bias + 4 * later)
-        weights, total = v.signed_bytes(step.weights + ids[i] * width), np.int32(0)
-        for j in range(width):
-            total = np.int32(total + np.int8(x[j] ^ ACTIVATION_OFFSET) * weights[j])
-        scale, bias = v.floats(step.scales)[ids[i]] * row_scale, v.floats(step.bias)[ids[i]]
-        logits[i] = v.first_lane(v.fma(v.splat(total), scale, bias))  # rounded as `project` rounds
+def _listing(job: Any, step: Any, row: int) -> tuple[Pointer, Pointer, Pointer]:
+    """A row's logits, their tokens once it has been narrowed, and how many there are."""
+    offset = row * step.target_stride
+    return v.floats(step.target + offset), v.ints(job.ids + offset), v.longs(job.counts) + row
 
 
 @kernel
 def narrow(job: Any, step: Any, row: int, scratch: int) -> None:
-    """Leaves the best logits at the front of the row and their tokens in `job.ids`, or the one drawn."""
-    logits = v.floats(step.target + row * step.target_stride)
-    ids = v.ints(job.ids + row * step.target_stride)
-    keep, count, rule = v.longs(job.requests)[row], job.vocabulary, draw_at(job.draws + row * DRAW_BYTES)
-    if keep:
-        count = shortlist(logits, count, keep, ids, v.floats(scratch))
-        if step.weights:
-            _rescore(step, row, logits, ids, count)
+    """Moves the best logits to the front of the row."""
+    (logits, ids, count), keep = _listing(job, step, row), v.longs(job.requests)[row]
+    count[0] = shortlist(logits, job.vocabulary, keep, ids, v.floats(scratch)) if keep else job.vocabulary
+
+
+@kernel
+def rescore(job: Any, step: Any, row: int) -> None:
+    """Gives the tokens that the 4-bit head chose the very logits that the 8-bit head would."""
+    logits, ids, count = _listing(job, step, row)
+    x, width, row_scale = step.source + row * step.source_stride, step.width, v.floats(step.row_scales)[row]
+    for i in range(-_FETCH_AHEAD, count[0]):
+        if i + _FETCH_AHEAD < count[0]:
+            later = ids[i + _FETCH_AHEAD]
+            for offset in range(0, width, _CACHE_LINE):
+                v.prefetch(step.weights + later * width + offset)
+            for table in (step.scales, step.bias, step.column_sums):
+                v.prefetch(table + 4 * later)
+        if i >= 0:
+            excess = ACTIVATION_OFFSET * v.ints(step.column_sums)[ids[i]]
+            total = byte_dot(x, step.weights + ids[i] * width, width) - excess
+            scale, bias = v.floats(step.scales)[ids[i]] * row_scale, v.floats(step.bias)[ids[i]]
+            logits[i] = v.first_lane(v.fma(v.splat(total), scale, bias))  # rounded as `project` rounds
+
+
+@kernel
+def choose(job: Any, step: Any, row: int, scratch: int) -> None:
+    """Narrows a row that has a rule to the token drawn. Its logit is NaN if none could be."""
+    (logits, ids, count), rule = _listing(job, step, row), draw_at(job.draws + row * DRAW_BYTES)
     if rule.temperature >= 0:
-        token = draw(rule, logits, ids, keep > 0, count, scratch)
-        logits[0], ids[0], count = np.nan if token < 0 else 0.0, token, 1
-    v.longs(job.counts)[row] = count
+        token = draw(rule, logits, ids, v.longs(job.requests)[row] > 0, count[0], scratch)
+        logits[0], ids[0], count[0] = np.nan if token < 0 else 0.0, token, 1
 
 
 @kernel

@@ -68,13 +68,13 @@ class Transformer:
         self.body = Program.of(self._body())
         head = list(self._linear(HEAD, self._x, self.logits, r.STORE, picks=self.picks))
         on_logits = {"outputs_only": True, **self.logits.as_target()}
-        self.predict = Program.of([*head, {"operation": r.NARROW, **on_logits}])
-        self.summarise = Program.of([*head, {"operation": r.SUMMARISE, **on_logits}])
+        narrow, choose, summarise = ({"operation": o, **on_logits} for o in (r.NARROW, r.CHOOSE, r.SUMMARISE))
+        self.predict, self.summarise = Program.of([*head, narrow, choose]), Program.of([*head, summarise])
         if self.quantised:
             prepare, project = head
             rough = project | self._matrix(ROUGH_HEAD) | {"kind": INT4}
-            rescore = project | on_logits | {"operation": r.NARROW, "weights": weights[f"{HEAD}.rows"]}
-            self.predict_best = Program.of([prepare, rough, rescore])
+            rescore = project | on_logits | {"operation": r.RESCORE, "weights": weights[f"{HEAD}.rows"]}
+            self.predict_best = Program.of([prepare, rough, narrow, rescore, choose])
 
     def _body(self) -> Iterator[Step]:
         config, x, weights = self._config, self._x, self._weights

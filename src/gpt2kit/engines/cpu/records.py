@@ -4,7 +4,7 @@ import numpy as np
 
 from gpt2kit.engines.cpu.vectors import record_reader
 
-EMBED, PREPARE, PROJECT, ATTEND, GATHER, NARROW, SUMMARISE = range(7)  # operations
+EMBED, PREPARE, PROJECT, ATTEND, GATHER, NARROW, RESCORE, CHOOSE, SUMMARISE = range(9)  # operations
 STORE, ADD, GELU_TANH, GELU, RELU = range(5)  # what a projection does with its results
 
 

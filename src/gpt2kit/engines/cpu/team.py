@@ -19,7 +19,7 @@ from gpt2kit.engines.cpu import vectors as v
 from gpt2kit.engines.cpu.attention import attend
 from gpt2kit.engines.cpu.compiler import entry_point, kernel
 from gpt2kit.engines.cpu.maths import Pointer
-from gpt2kit.engines.cpu.predictions import narrow, summarise
+from gpt2kit.engines.cpu.predictions import choose, narrow, rescore, summarise
 from gpt2kit.engines.cpu.projection import project, projection_tasks
 from gpt2kit.engines.cpu.rows import ROWS_PER_TASK, embed, gather, prepare
 
@@ -92,6 +92,10 @@ def _work(board_address: int, thread: int, threads: int, job_address: int) -> No
                 gather(job, step)
             elif step.operation == r.NARROW:
                 narrow(job, step, task, scratch)
+            elif step.operation == r.RESCORE:
+                rescore(job, step, task)
+            elif step.operation == r.CHOOSE:
+                choose(job, step, task, scratch)
             else:
                 summarise(job, step, task, scratch)
             finished, idle = finished + 1, 0

@@ -65,6 +65,17 @@ def _register_dot(b: Builder, sums: Value, x: Value, weights: Value) -> Value:
     return sums
 
 
+@v.primitive(v.integer(v.integer, v.integer, v.integer))
+def byte_dot(b: Builder, x: Value, weights: Value, count: Value) -> Value:
+    """What a tile sums for one row and column, from weights that lie in a row. `count` is padded."""
+    register, size = ir.VectorType(I32, REGISTER_BITS // 32), I64(REGISTER_BITS // 8)
+    sums = cgutils.alloca_once_value(b, register(None))
+    with cgutils.for_range_slice(b, I64(0), count, size) as (offset, _):
+        operands = (v.read(b, v.signed_bytes(b, b.add(start, offset)), register) for start in (x, weights))
+        b.store(_register_dot(b, b.load(sums), *operands), sums)
+    return b.sext(v.call(b, f"llvm.vector.reduce.add.v{register.count}i32", I32, b.load(sums)), I64)
+
+
 def _decode(b: Builder, kind: int, at: Value, register: ir.Type) -> list[Value]:
     """One register of a line's weights for each 32-bit word of input that the line takes."""
     if kind == FLOAT16:
