@@ -39,6 +39,12 @@ def text(data: Path, work: Path, max_steps: int | None) -> Iterator[dict]:
 
     tenfold.write_bytes(10 * source.read_bytes())
     for corpus in (source, tenfold):
-        run = run_finetune("text", corpus, "--out", work / "memory", "--overwrite", "--max-steps", 2)
-        ids_gb = 2 * 256 * (run["n_train"] + run["n_held_out"]) / 1e9
-        yield {"corpus": corpus.name, "token_ids_gb": round(ids_gb, 4), "peak_gb": run["peak_gb"]}
+        # The heap's layout moves a peak by tens of megabytes, so one run of each would show only that.
+        options = "--out", work / "memory", "--overwrite", "--max-steps", 2
+        runs = [run_finetune("text", corpus, *options, "--seed", seed) for seed in range(3)]
+        ids_gb = 2 * 256 * (runs[0]["n_train"] + runs[0]["n_held_out"]) / 1e9
+        yield {
+            "corpus": corpus.name,
+            "token_ids_gb": round(ids_gb, 4),
+            "peak_gb": [r["peak_gb"] for r in runs],
+        }

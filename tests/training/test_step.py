@@ -14,6 +14,7 @@ from gpt2kit.modules import build_model
 from gpt2kit.training import Example, Trainer, hardware
 from gpt2kit.training.head_loss import head_losses
 from gpt2kit.training.objective import Objective, pack
+from gpt2kit.training.pooling import start_from_average
 
 CPU = torch.device("cpu")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
@@ -171,3 +172,23 @@ def test_a_classifier_also_learns_from_each_prefix_of_a_text():
     assert trainer.loss(examples) == pytest.approx((first[2] + second).item() / 2, abs=1e-5)
     expected = (first @ torch.tensor([0.05, 0.1, 0.85]) + second) / 2
     assert trainer.step(examples, 0.0).item() == pytest.approx(expected.item(), abs=1e-5)
+
+
+@pytest.mark.parametrize("qkv_bias", [True, False])
+@pytest.mark.parametrize("lengths", [(9, 4, 7, 1, 12), (5,)])
+def test_a_new_classifiers_last_attention_gives_the_standardised_average(qkv_bias, lengths):
+    torch.manual_seed(0)
+    model = gpt2kit.GPTModel(gpt2kit.GPTConfig(257, 16, 24, 2, n_layers=2, qkv_bias=qkv_bias, n_labels=2))
+    examples = examples_of([(n, 1) for n in lengths])
+    start_from_average(model, examples, torch.float32)
+    inputs, outputs, last = [], [], model.eval().trf_blocks[-1]
+    last.register_forward_pre_hook(lambda _, x: inputs.append(F.layer_norm(x[0][0], [24]).mean(0)))
+    last.att.register_forward_hook(lambda _, x, y: outputs.append(y[0, -1]))
+    for tokens, _ in examples:
+        assert model(torch.tensor(tokens)[None]).isfinite().all()
+    inputs, outputs = torch.stack(inputs), torch.stack(outputs)
+    torch.testing.assert_close(outputs.mean(0), torch.zeros(24), atol=1e-4, rtol=0)
+    if len(lengths) > 1:
+        expected = F.normalize(inputs - inputs.mean(0), dim=0)
+        torch.testing.assert_close(F.normalize(outputs, dim=0), expected, atol=1e-4, rtol=0)
+        assert outputs.std(0).max() < 1.1 * outputs.std(0).min()

@@ -43,7 +43,7 @@ def finetune(
     ] = None,
     train: Annotated[str | None, _what("all, last or lora. Default: last for classify, else all.")] = None,
     blocks: Annotated[
-        int | None, _what("Train only the last N blocks. Default with --train last: 6.")
+        int | None, _what("Train only the last N blocks. Default with --train last: 4.")
     ] = None,
     lora_rank: Annotated[
         int | None, _what("Train a LoRA of this rank. Default with --train lora: 16.")

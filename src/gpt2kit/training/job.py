@@ -19,6 +19,7 @@ from gpt2kit.training.examples import Dataset, counted, steps_per_epoch
 from gpt2kit.training.folder import RunFolder, SavedRun
 from gpt2kit.training.loop import Loop
 from gpt2kit.training.objective import count_frozen_blocks
+from gpt2kit.training.pooling import start_from_average
 from gpt2kit.training.report import Result, label_measures
 from gpt2kit.training.settings import Schedule, new_settings, resumed_settings
 from gpt2kit.training.step import Trainer
@@ -84,6 +85,8 @@ class Job:
             raise CheckpointError(
                 f"the saved run did not begin from {self.base.name}: give its model with -m"
             )
+        if self.dataset.labels and not (self.base.labels or settings.from_scratch):
+            start_from_average(model.to(cluster.device), self.dataset.train, self.dtype)
         layers.choose_trained(model, settings)
         run = self._plan(model.to(cluster.device), checksum)
         trainer = Trainer(

@@ -18,7 +18,7 @@ from gpt2kit.modules import build_model
 from gpt2kit.training.examples import Dataset
 from gpt2kit.training.settings import Settings
 
-_DEFAULT_BLOCKS = 6
+_DEFAULT_BLOCKS = 4
 
 
 class LoRA(nn.Module):
