@@ -265,6 +265,10 @@ def test_a_model_too_big_for_the_memory_or_damaged_is_refused(tiny_folder, monke
     model.final_norm.scale.data[3] = float("nan")
     with pytest.raises(gpt2kit.Error, match="NaN"):
         gpt2kit.load(model)
+    model.final_norm.scale.data[:] = 3e38  # finite, but the logits overflow
+    for options in ({}, {"top_p": 0.9}):
+        with pytest.raises(gpt2kit.Error, match="logits are NaN or infinite"):
+            gpt2kit.load(model, tokenizer=tiny_folder).generate("Hello", 2, **options)
     monkeypatch.setattr("gpt2kit.memory.available_memory", lambda: 1000)
     with pytest.raises(gpt2kit.Error, match="GB of memory"):
         gpt2kit.load(tiny_folder)

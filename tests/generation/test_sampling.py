@@ -57,6 +57,13 @@ def test_top_p_keeps_the_token_that_crosses_it():
     assert set(draws(np.log([0.4, 0.3, 0.2, 0.1]), 300, top_p=0.8, seed=0)) == {0, 1, 2}
 
 
+@given(size=st.sampled_from([17, 300, 5000]), top_p=st.floats(0.05, 0.99), seed=st.integers(0, 10**6))
+def test_the_nucleus_ends_at_the_same_token_as_transformers(size, top_p, seed):
+    logits = np.random.default_rng(seed).standard_normal(size).astype(np.float32)
+    kept = np.count_nonzero(transformers_probabilities(logits, 1.0, None, top_p, None))
+    assert draws(logits, 200, top_p=top_p, seed=seed) == draws(logits, 200, top_k=kept, seed=seed)
+
+
 def test_narrowing_and_order_do_not_change_the_token():
     logits = np.random.default_rng(0).standard_normal(4000).astype(np.float32)
     ids = np.random.default_rng(1).permutation(np.argsort(-logits)[:90]).astype(np.int32)

@@ -38,7 +38,7 @@ class Run(NamedTuple):
     tokens: Sequence[int]
     outputs: int = 1  # how many of the last tokens need a prediction; 0 only fills the cache
     best: int = 0  # if not 0, only this many of each prediction's highest logits matter
-    draws: Sequence[Draw] = ()  # for the first outputs: an engine may list just the token that each draws
+    draws: Sequence[Draw] = ()  # for the first outputs: an engine may list just the token drawn (-1: none)
 
 
 class Logits(NamedTuple):

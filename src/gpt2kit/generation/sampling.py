@@ -53,9 +53,10 @@ class Sampler:
 
     def draw(self, logits: Logits, step: int) -> int:
         values, ids = logits
-        if ids is not None and len(ids) == 1 and math.isfinite(values[0]):  # the engine has drawn it
-            return ids.item()
-        token = draw_alone(self._rule(step), logits) if len(values) else -1
+        if ids is not None and len(ids) == 1:  # the engine has drawn it, or left no choice
+            token = ids.item() if math.isfinite(values.item()) else -1
+        else:
+            token = draw_alone(self._rule(step), logits)
         if token < 0:
             raise CheckpointError("the model's logits are NaN or infinite: its weights are damaged")
         return token

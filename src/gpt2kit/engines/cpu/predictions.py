@@ -51,11 +51,10 @@ def rescore(job: Any, step: Any, row: int) -> None:
 
 @kernel
 def choose(job: Any, step: Any, row: int, scratch: int) -> None:
-    """Narrows a row that has a rule to the token drawn. Its logit is NaN if none could be."""
+    """If the row has a rule, draws its token."""
     (logits, ids, count), rule = _listing(job, step, row), draw_at(job.draws + row * DRAW_BYTES)
     if rule.temperature >= 0:
-        token = draw(rule, logits, ids, v.longs(job.requests)[row] > 0, count[0], scratch)
-        logits[0], ids[0], count[0] = np.nan if token < 0 else 0.0, token, 1
+        v.ints(job.drawn)[row] = draw(rule, logits, ids, v.longs(job.requests)[row] > 0, count[0], scratch)
 
 
 @kernel

@@ -55,7 +55,7 @@ JOB = np.dtype(
         *_fields("top", "groups", "n_groups"),  # what SUMMARISE reports
         *_fields("runs", "tokens"),
         *_fields("requests"),  # for each output: how many to keep (NARROW), or the target (SUMMARISE)
-        *_fields("draws", "ids", "counts", "results"),
+        *_fields("draws", "ids", "counts", "drawn", "results"),
         *_fields("scratch", "scratch_bytes"),  # for each thread
     ]
 )

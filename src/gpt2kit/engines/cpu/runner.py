@@ -22,13 +22,14 @@ from gpt2kit.memory import available_memory
 
 _PASS_ROWS = 1024  # tokens in one pass, or a whole window if that is longer
 _ROUGH_BEST = 64  # the 4-bit head is trusted to find at most this many best tokens
+_CERTAIN = np.broadcast_to(np.float32(0), 1)  # the logit of a token that has been drawn
 
 _Request = tuple[int, tuple[float, ...]]  # for one output: how many logits to keep, and a `DRAW`
 
 
 def _rough_shortlist(best: int) -> int:
     """How many of the 4-bit head's best tokens hold the true `best`."""
-    return 32 + 5 * best
+    return 32 + 6 * best
 
 
 def _requests(runs: Sequence[Run], vocabulary: int) -> list[_Request]:
@@ -71,13 +72,13 @@ class Runner:
         self._runs = np.zeros(self._max_rows, r.RUN).view(np.int64)
         self._tokens = np.zeros(self._max_rows, np.int64)
         self._requests, self._counts = np.zeros(HEAD_ROWS, np.int64), np.zeros(HEAD_ROWS, np.int64)
-        self._draws = np.zeros(HEAD_ROWS, r.DRAW)
+        self._draws, self._drawn = np.zeros(HEAD_ROWS, r.DRAW), np.zeros(HEAD_ROWS, np.int32)
         self._logits = self._model.logits.array
         self._ids = np.zeros(self._logits.shape, np.int32)
         self._job = np.zeros(1, r.JOB)
         self._job_words, self._job_address = self._job.view(np.int64), self._job.ctypes.data
         self._job["scratch_bytes"] = padded(scratch_bytes)
-        for field in ("runs", "tokens", "requests", "draws", "ids", "counts", "scratch"):
+        for field in ("runs", "tokens", "requests", "draws", "ids", "counts", "drawn", "scratch"):
             self._job[field] = getattr(self, f"_{field}").ctypes.data
 
     def new_cache(self, capacity: int) -> Cache:
@@ -175,11 +176,14 @@ class Runner:
             program = self._model.predict_best if keeps is rough else self._model.predict
             self._draws[: len(keeps)] = [wanted[i][1] for i in keeps]
             self._run_head(program, [first + i for i in keeps], list(keeps.values()), vocabulary)
-            counts = self._counts[: len(keeps)].tolist()
+            drawn = self._drawn[: len(keeps), None].copy()
             for row, (i, keep) in enumerate(keeps.items()):
-                count, is_listed = counts[row], keep or wanted[i][1] is not r.NO_DRAW
-                ids = self._ids[row, :count].copy() if is_listed else None
-                predictions[i] = Logits(self._logits[row, :count].copy(), ids)
+                if wanted[i][1] is r.NO_DRAW:
+                    count = self._counts[row]
+                    ids = self._ids[row, :count].copy() if keep else None
+                    predictions[i] = Logits(self._logits[row, :count].copy(), ids)
+                else:
+                    predictions[i] = Logits(_CERTAIN, drawn[row])
         return [predictions[i] for i in range(len(wanted))]
 
     def _run_head(
