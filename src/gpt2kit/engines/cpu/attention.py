@@ -16,6 +16,7 @@ from gpt2kit.engines.cpu.target import LANES, PANEL
 from gpt2kit.engines.cpu.tiles import FLOAT16, LINE_BYTES, multiply, whole_lines
 
 QUERY_ROWS = 12  # attended together
+_ROWS_AHEAD = 6  # one head's share of the rows lies too far apart for the processor to fetch it unasked
 _LARGEST_HALF = 65504.0
 _SHORT_CACHE = 256  # positions: over too soon for a fetch just ahead to help, so the next task's is fetched
 
@@ -90,6 +91,8 @@ def attend(job: Any, step: Any, task: int, scratch: int) -> None:
         position, key = run.start + i, v.floats(queries + i * stride) + step.width
         key_at = keys + position // LANES * head_columns * key_line + position % LANES * item
         for j in range(0, head_dim, LANES):
+            for part in range(3 if i + _ROWS_AHEAD < run.rows else 0):
+                v.prefetch(queries + (i + _ROWS_AHEAD) * stride + 4 * (part * step.width + j))
             _store(kind, key_at + j * key_line, key_line, key + j)
             value_at = values + (j // PANEL * run.capacity + position) * line + j % PANEL * item
             _store(kind, value_at, item, key + step.width + j)

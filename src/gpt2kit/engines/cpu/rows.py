@@ -53,10 +53,12 @@ def _moments(x: Pointer, width: int, epsilon: float) -> tuple[Any, Any]:
 
 
 @kernel
-def _quantise(x: Pointer, columns: int, out: Pointer) -> float:
+def _quantise(x: Pointer, columns: int, out: Pointer, next_row: int) -> float:
     """Rotates each 64 values, which spreads their outliers, and rounds them to bytes. Gives the scale."""
     peak = v.splat(1e-30)
     for j in range(0, columns, PANEL):
+        for lane in range(j, j + PANEL, LANES):
+            v.prefetch(next_row + 4 * lane)
         a, b = v.hadamard(v.load(x + j)), v.hadamard(v.load(x + j + LANES))
         c, d = v.hadamard(v.load(x + j + 2 * LANES)), v.hadamard(v.load(x + j + 3 * LANES))
         a, b, c, d = a + b, a - b, c + d, c - d
@@ -87,4 +89,5 @@ def prepare(step: Any, task: int, rows: int, scratch: int) -> None:
         for j in range(0, columns, LANES):
             v.store(out + j, v.fma((v.load(x + j) - mean) * factor, v.load(gains + j), v.load(shifts + j)))
         if step.kind != FLOAT32:
-            v.floats(step.row_scales)[row] = _quantise(out, columns, v.signed_bytes(target))
+            next_row = step.source + min(row + 1, rows - 1) * step.source_stride
+            v.floats(step.row_scales)[row] = _quantise(out, columns, v.signed_bytes(target), next_row)
