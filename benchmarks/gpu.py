@@ -38,7 +38,7 @@ from gpt2kit.engines.pytorch import TorchEngine
 from gpt2kit.engines.pytorch.graphs import STEPS
 from gpt2kit.modules import build_model
 from gpt2kit.tokenizer import END_OF_TEXT, Tokenizer
-from gpt2kit.training import Example, Trainer
+from gpt2kit.training import Example, Trainer, hardware
 
 TINY = GPTConfig(vocab_size=512, context_length=192, emb_dim=32, n_heads=2, n_layers=2)
 MOST_ERROR = 0.005  # in any float32 log-probability
@@ -220,7 +220,10 @@ class Benchmark:
                         with self.attempt(what):
                             self.time_generation(checkpoint, folder, precision, engines, rows, in_full)
                 engines.clear()
-                if in_full and self.has_time_for(what := f"training {size} in {precision}"):
+                what = f"training {size} in {precision}"
+                if in_full and precision == "bfloat16" and not hardware.has_bfloat16(self.device):
+                    self.notes.append(f"Left out, as the device lacks it: {what}")
+                elif in_full and self.has_time_for(what):
                     with self.attempt(what):
                         self.time_training(checkpoint, folder, precision)
 

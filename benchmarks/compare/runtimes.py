@@ -22,11 +22,14 @@ _FLOAT32 = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"}
 
 
 def all_runtimes(isa: str) -> dict[str, Runtime]:
+    features = get_host_cpu_features()
+    # Without the instructions, torch emulates bfloat16 on x86, some 40 times slower.
+    has_bfloat16 = isa == "native" and features.get("avx512bf16", True)
     runtimes = [Runtime(name, "gpt2kit", "ours", "name", {"precision": name.split("-")[1]}) for name in OURS]
     runtimes += [
         Runtime(f"transformers-{dtype}", "transformers", "huggingface", "original", {"dtype": dtype})
         for dtype in ("float32", "bfloat16")
-        if dtype == "float32" or isa == "native"  # on AVX2 torch emulates bfloat16, some 40 times slower
+        if dtype == "float32" or has_bfloat16
     ]
     runtimes += [
         Runtime(f"llama-{kind}{suffix}", f"llama-{isa}", "llama", f"{kind}.gguf", {"flash_attention": flash})
@@ -34,7 +37,7 @@ def all_runtimes(isa: str) -> dict[str, Runtime]:
         for suffix, flash in (("", False), ("-flash", True))
     ]
     # Left to itself, CTranslate2 stops at AVX2 outside its matrix products.
-    widest = {"CT2_FORCE_CPU_ISA": "AVX512"} if get_host_cpu_features().get("avx512bw") else {}
+    widest = {"CT2_FORCE_CPU_ISA": "AVX512"} if features.get("avx512bw") else {}
     runtimes += [
         Runtime(f"ctranslate2-{kind}", "ctranslate2", "ct2", "ctranslate2", {"compute_type": kind}, widest)
         for kind in ("float32", "int8")

@@ -14,7 +14,6 @@ from statistics import median
 import numpy as np
 
 BATCH, LENGTH, LEARNING_RATE, WARM_UP = 4, 256, 1e-4, 2
-RUNTIMES = ("transformers float32", "transformers bfloat16", "transformers bfloat16, tuned", "gpt2kit")
 Step = Callable[[np.ndarray], float]
 
 _worker_step: Step
@@ -75,18 +74,24 @@ def _timed_step(rows: np.ndarray) -> tuple[float, float, float]:
 
 
 def compare(data: Path, rounds: int) -> Iterator[dict]:
-    from gpt2kit.checkpoints.vocabulary import gpt2_tokenizer
+    import torch
 
+    from gpt2kit.checkpoints.vocabulary import gpt2_tokenizer
+    from gpt2kit.training.hardware import has_bfloat16
+
+    best = "bfloat16" if has_bfloat16(torch.device("cpu")) else "float32"
+    names = ["transformers float32", f"transformers {best}", f"transformers {best}, tuned", "gpt2kit"]
+    runtimes = list(dict.fromkeys(names))
     ids = gpt2_tokenizer().encode((data / "tinyshakespeare.txt").read_text("utf-8"))
     batches = np.array(ids[: rounds * BATCH * (LENGTH + 1)]).reshape(rounds, BATCH, LENGTH + 1)
     spawn = multiprocessing.get_context("spawn")
     with ExitStack() as stack:
-        workers = [stack.enter_context(ProcessPoolExecutor(1, spawn, _start, (name,))) for name in RUNTIMES]
+        workers = [stack.enter_context(ProcessPoolExecutor(1, spawn, _start, (name,))) for name in runtimes]
         measured = np.array(
             [[worker.submit(_timed_step, rows).result() for worker in workers] for rows in batches]
         )
     losses, seconds, memory = measured.T  # each [runtime, round]
-    for number, name in enumerate(RUNTIMES):
+    for number, name in enumerate(runtimes):
         yield {
             "runtime": name,
             "tokens_per_second": round(BATCH * LENGTH / median(seconds[number, WARM_UP:])),

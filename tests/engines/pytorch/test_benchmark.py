@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from gpt2kit.engines.pytorch.graphs import GraphedSteps
+from gpt2kit.training import hardware
 
 
 @pytest.fixture
@@ -28,7 +29,8 @@ def benchmark(monkeypatch, capsys):
 
 
 @pytest.mark.filterwarnings("ignore:`past_key_values`")
-def test_it_checks_every_step_and_fills_every_table(benchmark):
+def test_it_checks_every_step_and_fills_every_table(benchmark, monkeypatch):
+    monkeypatch.setattr(hardware, "has_bfloat16", lambda _: True)  # emulated, where the processor lacks it
     status, rows, _ = benchmark("--precisions bfloat16")
     checks, generation, (training,) = rows[:3], rows[3:13], rows[13:]
     assert status == 0
