@@ -17,6 +17,7 @@ from gpt2kit.config import GPTConfig
 from gpt2kit.engines.cpu import drawing, key_values, maths, program, quantise, runner, target, tiles
 from gpt2kit.engines.cpu import vectors as v
 from gpt2kit.engines.cpu.engine import CpuEngine
+from gpt2kit.engines.cpu.rows import _quantise
 from gpt2kit.engines.protocol import Run
 from gpt2kit.generation import sampling
 from gpt2kit.generation.options import Options
@@ -44,6 +45,11 @@ def apply_functions(x, out, count):
 @numba.njit
 def shortlist(values, count, keep, positions, scratch):
     return maths.shortlist(v.floats(values), count, keep, v.ints(positions), v.floats(scratch))
+
+
+@numba.njit
+def quantise_row(x, columns, out):
+    return _quantise(v.floats(x), columns, v.signed_bytes(out), x)
 
 
 def product(kind, x, panel, start):
@@ -77,6 +83,8 @@ def test_byte_products_are_exact(rows, lines, nibbles, extreme, seed):
     random, depth = np.random.default_rng(seed), lines * (8 if nibbles else 4)
     levels = [-127, 127] if extreme else range(-127, 128)
     x, weights = random.choice(levels, (rows, depth)), random.choice(levels, (64, depth))
+    if target.WEIGHT_OFFSET:  # as large as `rows.py` lets a pair be
+        x[:, 1::2] = x[:, 1::2].clip(-128 - x[:, ::2], 128 - x[:, ::2])
     if nibbles:
         weights, _ = quantise._to_nibbles(weights * random.choice(np.float32([1, 9]), weights.shape))
     stored = weights.astype(np.int8).view(np.uint32)
@@ -84,7 +92,22 @@ def test_byte_products_are_exact(rows, lines, nibbles, extreme, seed):
         stored = stored[:, ::2] & 0xF0F0F0F0 | (stored[:, 1::2] & 0xF0F0F0F0) >> 4
     x, start = x + target.ACTIVATION_OFFSET, random.integers(1000, size=(rows, 64), dtype=np.int32)
     out = product(tiles.INT4 if nibbles else tiles.INT8, x.astype(np.uint8), stored.T.copy(), start)
-    np.testing.assert_array_equal(out, start + x @ weights.T)
+    np.testing.assert_array_equal(out, start + x @ (weights.astype(int) + target.WEIGHT_OFFSET).T)
+
+
+@given(columns=st.sampled_from([64, 768]), spikes=st.integers(0, 3), seed=seeds)
+def test_quantised_rows_are_near_their_rotation_and_cannot_saturate(columns, spikes, seed):
+    random = np.random.default_rng(seed)
+    x, stored = random.standard_normal(columns, np.float32), np.empty(columns, np.uint8)
+    x[random.integers(columns, size=spikes)] *= 1000  # rotated, one spike gives 64 values of one size
+    rotated = (x.reshape(-1, 64) @ quantise._HADAMARD).ravel()
+    scale, total = quantise_row(x.ctypes.data, columns, stored.ctypes.data)
+    levels = (stored - np.uint8(target.ACTIVATION_OFFSET)).view(np.int8).astype(int)
+    assert np.abs(levels - rotated / scale).max() < 0.501
+    if target.WEIGHT_OFFSET:
+        assert total == levels.sum()
+        assert 255 * np.abs(levels.reshape(-1, 2).sum(1)).max() < 2**15
+    assert np.abs(levels).max() >= (63 if target.WEIGHT_OFFSET else 127)
 
 
 def test_four_bit_weights_lose_little_more_than_the_best_even_levels():

@@ -1,6 +1,7 @@
 """Other people's machines: instruction sets, threading layers, forks."""
 
 import os
+import re
 import sys
 
 import pytest
@@ -34,6 +35,25 @@ def test_kernels_with_fewer_instructions(name):
         NUMBA_CPU_NAME="x86-64",
         NUMBA_CPU_FEATURES=features,
     )
+
+
+COMPILE_TILES = """
+from gpt2kit.engines.cpu.tiles import multiply
+multiply.compile("(i8, i8, UniTuple(i8, 2), UniTuple(i8, 4), i8, UniTuple(i8, 2), i8, i8, UniTuple(i8, 2))")
+print(*multiply.inspect_asm().values())
+"""
+
+
+@pytest.mark.skipif(not IS_X86, reason="reads x86 assembly")
+@pytest.mark.parametrize(
+    ("processor", "features"), [("skylake", _AVX2), ("znver4", [*PROCESSORS["avx512"], "avx512vnni"])]
+)
+def test_tiles_keep_their_sums_in_registers(processor, features):
+    flags = ",".join(f"+{feature}" for feature in features)
+    assembly = run_python("-c", COMPILE_TILES, NUMBA_CPU_NAME=processor, NUMBA_CPU_FEATURES=flags)
+    loops = [body for _, body in re.findall(r"(LBB\w+):\n((?:\t.*\n)+?)\tj\w+\t\.?\1\n", assembly)]
+    assert sum("vfmadd" in loop for loop in loops) == 12  # one to six rows, float32 and float16
+    assert not [loop for loop in loops if re.search(r"mm\d+, -?\d*\(%r[sb]p\)", loop)]
 
 
 COMPILE_FOR_ARM = """

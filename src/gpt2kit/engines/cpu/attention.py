@@ -105,10 +105,8 @@ def attend(job: Any, step: Any, task: int, scratch: int) -> None:
         rows = min(QUERY_ROWS, run.rows - first)
         seen = run.start + first + rows
         for position in range(0, seen, PANEL):
-            offset, vectors = (
-                position * head_columns * item,
-                (min(PANEL, seen - position) + LANES - 1) // LANES,
-            )
+            offset = position * head_columns * item
+            vectors = (min(PANEL, seen - position) + LANES - 1) // LANES
             panel = keys + offset, key_line, head_columns * key_line, vectors
             inputs, out = (queries + first * stride, stride), (scores + 4 * position, scores_stride)
             multiply(kind, rows, inputs, panel, head_dim, out, none, next_keys + offset, (none, none))
@@ -119,11 +117,8 @@ def attend(job: Any, step: Any, task: int, scratch: int) -> None:
             v.store(row + visible, v.splat(0.0))  # the later rows' tokens are this one's future
 
         for column in range(0, head_dim, PANEL):
-            offset, inputs, out = (
-                column * run.capacity * item,
-                (scores, scores_stride),
-                (sums, np.int64(4 * PANEL)),
-            )
+            offset = column * run.capacity * item
+            inputs, out = (scores, scores_stride), (sums, np.int64(4 * PANEL))
             panel = whole_lines(kind, values + offset)
             multiply(kind, rows, inputs, panel, seen, out, none, next_values + offset, (none, none))
             for i in range(rows):

@@ -73,6 +73,12 @@ def _weight_above(field: _Field, value: float) -> float:
 
 
 @kernel
+def _move_tokens(tokens: Pointer, places: Pointer, count: int, is_listed: bool) -> None:
+    for i in range(count):
+        tokens[i] = tokens[places[i]] if is_listed else places[i]
+
+
+@kernel
 def draw(rule: Any, values: Pointer, tokens: Pointer, is_listed: bool, count: int, scratch: int) -> int:
     """The token, or -1 if the values are not numbers. `rule` is a `DRAW`.
 
@@ -85,15 +91,13 @@ def draw(rule: Any, values: Pointer, tokens: Pointer, is_listed: bool, count: in
         values[i] += adjustments[i]
 
     keep = (rule.top_k or count) if temperature else 1
-    for is_rough in (True, False):
-        if keep < count:
-            if is_rough:
-                count = maths.shortlist(values, count, keep, places, spare)
-            else:
-                count = maths.keep_at_least(values, count, maths.cutoff(values, count, keep), places)
-            for i in range(count):
-                tokens[i] = tokens[places[i]] if is_listed else places[i]
-            is_listed = True
+    if keep < count:
+        count = maths.shortlist(values, count, keep, places, spare)
+        _move_tokens(tokens, places, count, is_listed)
+        is_listed = True
+    if keep < count:  # a shortlist has a few to spare
+        count = maths.keep_at_least(values, count, maths.cutoff(values, count, keep), places)
+        _move_tokens(tokens, places, count, is_listed)
 
     top = maths.largest(values, count)
     if not -1e30 < top < 1e30:

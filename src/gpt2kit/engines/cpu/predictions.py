@@ -9,7 +9,7 @@ from gpt2kit.engines.cpu.compiler import kernel
 from gpt2kit.engines.cpu.drawing import draw
 from gpt2kit.engines.cpu.maths import Pointer, exponentiate, largest, position_of, shortlist
 from gpt2kit.engines.cpu.records import DRAW_BYTES, draw_at
-from gpt2kit.engines.cpu.target import ACTIVATION_OFFSET, LANES
+from gpt2kit.engines.cpu.target import ACTIVATION_OFFSET, LANES, WEIGHT_OFFSET
 from gpt2kit.engines.cpu.tiles import byte_dot
 
 _CACHE_LINE = 64
@@ -35,6 +35,7 @@ def rescore(job: Any, step: Any, row: int) -> None:
     """Gives the tokens that the 4-bit head chose the very logits that the 8-bit head would."""
     logits, ids, count = _listing(job, step, row)
     x, width, row_scale = step.source + row * step.source_stride, step.width, v.floats(step.row_scales)[row]
+    row_excess = WEIGHT_OFFSET * v.ints(step.row_sums)[row]
     for i in range(-_FETCH_AHEAD, count[0]):
         if i + _FETCH_AHEAD < count[0]:
             later = ids[i + _FETCH_AHEAD]
@@ -43,7 +44,7 @@ def rescore(job: Any, step: Any, row: int) -> None:
             for table in (step.scales, step.bias, step.column_sums):
                 v.prefetch(table + 4 * later)
         if i >= 0:
-            excess = ACTIVATION_OFFSET * v.ints(step.column_sums)[ids[i]]
+            excess = ACTIVATION_OFFSET * v.ints(step.column_sums)[ids[i]] + row_excess
             total = byte_dot(x, step.weights + ids[i] * width, width) - excess
             scale, bias = v.floats(step.scales)[ids[i]] * row_scale, v.floats(step.bias)[ids[i]]
             logits[i] = v.first_lane(v.fma(v.splat(total), scale, bias))  # rounded as `project` rounds

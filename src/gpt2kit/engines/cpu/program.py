@@ -61,7 +61,7 @@ class Transformer:
         self._x, self._normed, self._attended = (Rows(max_rows, width) for _ in range(3))
         self._qkv, self._inner = Rows(max_rows, 3 * width), Rows(max_rows, config.inner_dim)
         self._bytes = {size: Rows(max_rows, size, np.int8) for size in (width, config.inner_dim)}
-        self._row_scales = np.zeros(max_rows, np.float32)
+        self._row_scales, self._row_sums = np.zeros(max_rows, np.float32), np.zeros(max_rows, np.int32)
         self.logits = Rows(HEAD_ROWS, config.n_outputs)
         self.picks = np.zeros(HEAD_ROWS, np.int64)  # which of the body's outputs the head works on
 
@@ -106,7 +106,8 @@ class Transformer:
     def _linear(self, name: str, source: Rows, target: Rows, finish: int, picks: Any = 0) -> Iterator[Step]:
         """A projection. Whatever reads `x` reads it through a layer norm."""
         has_norm = source is self._x
-        common = {"kind": INT8 if self.quantised else FLOAT32, "row_scales": self._row_scales}
+        kind = INT8 if self.quantised else FLOAT32
+        common = {"kind": kind, "row_scales": self._row_scales, "row_sums": self._row_sums}
         if has_norm or self.quantised:
             ready = self._bytes[source.width] if self.quantised else self._normed
             yield {

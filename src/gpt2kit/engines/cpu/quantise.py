@@ -71,7 +71,6 @@ def _to_nibbles(rotated: Floats) -> tuple[NDArray[np.int8], Floats]:
     levels, low = np.empty(wanted.shape, np.int8), np.zeros(len(wanted), np.int8)
     for place in (4, 0, 5, 1, 6, 2, 7, 3):  # from the lowest bits of a stored word to its highest
         high = np.rint((wanted[:, place] - low) / 16).clip(-8, 7).astype(np.int8)
-        high += (high == -8) & (low == 0)  # -128 cannot be negated
         levels[:, place], low = 16 * high + low, high & 15
     return levels.reshape(rotated.shape), scales
 

@@ -20,7 +20,7 @@ STEP = np.dtype(
         *_fields("source", "source_stride", "target", "target_stride"),  # rows in and out; strides in bytes
         *_fields("width", "columns"),  # of a row in, and of a row out
         *_fields("weights", "scales", "bias", "column_sums"),
-        *_fields("row_scales"),  # of quantised rows
+        *_fields("row_scales", "row_sums"),  # of quantised rows
         *_fields("picks"),  # which source rows to read, if not all in order
         *_fields("layer", "heads"),
         ("epsilon", np.float64),  # negative: no layer norm

@@ -6,9 +6,9 @@ import numpy as np
 
 from gpt2kit.engines.cpu import vectors as v
 from gpt2kit.engines.cpu.compiler import kernel
-from gpt2kit.engines.cpu.maths import ROUNDER, Pointer
+from gpt2kit.engines.cpu.maths import ROUNDER, Pointer, Vector
 from gpt2kit.engines.cpu.records import RUN_BYTES, run_at
-from gpt2kit.engines.cpu.target import ACTIVATION_OFFSET, LANES, PANEL
+from gpt2kit.engines.cpu.target import ACTIVATION_OFFSET, LANES, PANEL, WEIGHT_OFFSET
 from gpt2kit.engines.cpu.tiles import FLOAT32
 
 ROWS_PER_TASK = 4
@@ -53,8 +53,14 @@ def _moments(x: Pointer, width: int, epsilon: float) -> tuple[Any, Any]:
 
 
 @kernel
-def _quantise(x: Pointer, columns: int, out: Pointer, next_row: int) -> float:
-    """Rotates each 64 values, which spreads their outliers, and rounds them to bytes. Gives the scale."""
+def _size(x: Vector) -> Vector:
+    """What must fit a byte. Where the weights are unsigned, that includes each pair's sum."""
+    return v.maximum(abs(x), abs(v.pair_sums(x))) if WEIGHT_OFFSET else abs(x)
+
+
+@kernel
+def _quantise(x: Pointer, columns: int, out: Pointer, next_row: int) -> tuple[float, float]:
+    """Rotates each 64 values, which spreads their outliers, and rounds them. Gives the scale and the sum."""
     peak = v.splat(1e-30)
     for j in range(0, columns, PANEL):
         for lane in range(j, j + PANEL, LANES):
@@ -67,12 +73,15 @@ def _quantise(x: Pointer, columns: int, out: Pointer, next_row: int) -> float:
         v.store(x + j + LANES, b)
         v.store(x + j + 2 * LANES, c)
         v.store(x + j + 3 * LANES, d)
-        peak = v.maximum(peak, v.maximum(v.maximum(abs(a), abs(b)), v.maximum(abs(c), abs(d))))
+        peak = v.maximum(peak, v.maximum(v.maximum(_size(a), _size(b)), v.maximum(_size(c), _size(d))))
     scale = v.lane_max(peak) / np.float32(127)
-    inverse = np.float32(1) / scale
+    inverse, total = np.float32(1) / scale, v.splat(0.0)
     for j in range(0, columns, LANES):
-        v.store_low_bytes(out + j, v.fma(v.load(x + j), inverse, ROUNDER + ACTIVATION_OFFSET))
-    return scale
+        rounded = v.fma(v.load(x + j), inverse, ROUNDER + ACTIVATION_OFFSET)
+        v.store_low_bytes(out + j, rounded)
+        if WEIGHT_OFFSET:
+            total += rounded - ROUNDER
+    return scale, v.lane_sum(total)
 
 
 @kernel
@@ -90,4 +99,5 @@ def prepare(step: Any, task: int, rows: int, scratch: int) -> None:
             v.store(out + j, v.fma((v.load(x + j) - mean) * factor, v.load(gains + j), v.load(shifts + j)))
         if step.kind != FLOAT32:
             next_row = step.source + min(row + 1, rows - 1) * step.source_stride
-            v.floats(step.row_scales)[row] = _quantise(out, columns, v.signed_bytes(target), next_row)
+            scale, total = _quantise(out, columns, v.signed_bytes(target), next_row)
+            v.floats(step.row_scales)[row], v.ints(step.row_sums)[row] = scale, total

@@ -16,8 +16,11 @@ LANES = 16
 PANEL = 4 * LANES  # matrices are stored in panels of this many columns
 
 REGISTER_BITS = 512 if "avx512bw" in FEATURES else 256 if "avx2" in FEATURES else 128
-TILE_VECTORS = 4 if REGISTER_BITS == 512 else 1
-TILE_ROWS = 2 if IS_X86 and REGISTER_BITS == 128 else 6
+# How many vectors wide a tile is, if it has one row, two rows and so on.
+TILE_VECTORS = (
+    (4,) * 6 if REGISTER_BITS == 512 else (2, 1) if IS_X86 and REGISTER_BITS == 128 else (4, 2, 1, 1, 1, 1)
+)
+TILE_ROWS = len(TILE_VECTORS)
 
 if REGISTER_BITS > 128 and ("avx512vnni" if REGISTER_BITS == 512 else "avxvnni") in FEATURES:
     BYTE_DOT = "vnni"
@@ -28,9 +31,12 @@ else:
     is_apple = platform.system() == "Darwin" and not IS_X86
     BYTE_DOT = "sdot" if "dotprod" in FEATURES or is_apple else "plain"
 
-# VNNI multiplies unsigned bytes by signed ones, so there the activations are stored with an offset.
+# x86 multiplies unsigned bytes by signed ones, so one side gets an offset, which is taken off the sums.
+# Without VNNI, two products must add up within 16 bits: `rows.py` keeps each pair of activations small.
 ACTIVATION_OFFSET = 128 if BYTE_DOT == "vnni" else 0
-BYTE_TILE_ROWS = (
-    min(TILE_ROWS, 4) if BYTE_DOT in ("pairs", "plain") else TILE_ROWS
-)  # these need spare registers
+WEIGHT_OFFSET = 128 if BYTE_DOT == "pairs" else 0
+BYTE_TILE_ROWS = min(TILE_ROWS, 4) if BYTE_DOT in ("pairs", "plain") else TILE_ROWS  # they need spares
+
+# How many places in memory a thread fetches from at once. Zen 3 reads a tenth faster from four than from one.
+STREAMS = 1 if REGISTER_BITS == 512 else 4
 HAS_HALF = not IS_X86 or "f16c" in FEATURES

@@ -142,7 +142,7 @@ def _absolute(b: Builder, x: Value) -> Value:
 @primitive(*(vector(vector, y, z) for y in (vector, scalar) for z in (vector, scalar)))
 def fma(b: Builder, x: Value, y: Value, z: Value) -> Value:
     """x * y + z"""
-    return call(b, f"llvm.fmuladd.v{LANES}f32", FLOATS, x, splat(b, y), splat(b, z))
+    return call(b, f"llvm.fmuladd.v{x.type.count}f32", x.type, x, splat(b, y), splat(b, z))
 
 
 @primitive(vector(integer, vector, vector), vector(integer, vector, scalar))
@@ -178,6 +178,12 @@ def _reduction(combine: Callable[..., Value]) -> Any:
 
 lane_sum, lane_max = _reduction(Builder.fadd), _reduction(_larger)
 first_lane = primitive(scalar(vector))(lambda b, x: b.extract_element(x, I32(0)))
+
+
+@primitive(vector(vector))
+def pair_sums(b: Builder, x: Value) -> Value:
+    """Lanes 0 and 1 both get their sum, and so on."""
+    return b.fadd(x, shuffle(b, x, (lane ^ 1 for lane in range(LANES))))
 
 
 @primitive(vector(vector))
@@ -245,10 +251,11 @@ def store_chosen(b: Builder, pointer: Value, bits: Value, x: Value) -> None:
             pointer = b.gep(pointer, [b.and_(b.lshr(bits, I64(index)), I64(1))])
 
 
-@primitive(vector(int_pointer, int_pointer, integer))
-def load_difference(b: Builder, sums: Value, offsets: Value, factor: Value) -> Value:
-    """sums - offsets * factor, exactly, and then as floats."""
+@primitive(vector(int_pointer, int_pointer, integer, integer))
+def load_difference(b: Builder, sums: Value, offsets: Value, factor: Value, rest: Value) -> Value:
+    """sums - offsets * factor - rest, exactly, and then as floats."""
     excess = b.mul(read(b, offsets, WORDS), splat(b, b.trunc(factor, I32)))
+    excess = b.add(excess, splat(b, b.trunc(rest, I32)))
     return b.sitofp(b.sub(read(b, sums, WORDS), excess), FLOATS)
 
 
