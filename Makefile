@@ -2,15 +2,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements/pins.txt
 
-.PHONY: demo test benchmark
+.PHONY: demo test lint pytest benchmark
 
 demo: .venv/installed
 	$(BIN)/gpt2kit generate "Every effort moves you" -n 10
 
+# Side by side: on a fresh machine, mypy spends most of a minute reading torch's types.
 test: .venv/installed-for-tests
+	$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+lint: .venv/installed-for-tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+pytest: .venv/installed-for-tests
 	$(BIN)/pytest
 
 benchmark: .venv/installed
