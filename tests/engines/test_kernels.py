@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import numba
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -200,8 +201,9 @@ def test_the_whole_model_is_right_and_stays_inside_its_arrays(heads, head_dim, v
     checkpoint, tokens = random_checkpoint(config), [(i * 7 - 1) % vocabulary for i in range(window)]
     expected = numpy_logits(checkpoint, tokens)
     with pytest.MonkeyPatch.context() as patch:
-        for module in (sys.modules["gpt2kit.cache"], key_values, program, runner, drawing):
+        for module in (sys.modules["gpt2kit.cache"], program, runner, drawing):
             patch.setattr(module, "aligned_zeros", lambda *a: fenced_zeros(*a, at_start=at_start))
+        patch.setattr(key_values, "_new_memory", lambda size: fenced_zeros(size, at_start=at_start))
         patch.setattr(key_values, "_SPARE_BYTES", 0)
         patch.setattr(key_values.CpuCache, "_spares", key_values.deque())
         patch.setattr(runner, "_PASS_ROWS", 1)
@@ -233,3 +235,16 @@ def test_the_whole_model_is_right_and_stays_inside_its_arrays(heads, head_dim, v
                 run = Run(None, tokens, 1, sampler.best)
                 listed, drawn = engine.logits([run, run._replace(draws=sampler.draws(0, 1))])
                 assert [sampler.draw(listed, 0)] == drawn.ids.tolist()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems use their own allocator")
+def test_freed_caches_go_back_to_the_system(monkeypatch):
+    monkeypatch.setattr(key_values, "_SPARE_BYTES", 0)
+    monkeypatch.setattr(key_values.CpuCache, "_spares", key_values.deque())
+    np.zeros(2**24, np.uint8)  # once it has freed a block, glibc takes smaller ones from its heap
+    caches = [key_values.CpuCache(64, 2**15) for _ in range(100)]  # 2 MiB each
+    for cache in caches:
+        ctypes.memset(cache.address, 1, 2**21)
+    full = psutil.Process().memory_info().rss
+    del caches[::2]  # a heap cannot give back its gaps
+    assert full - psutil.Process().memory_info().rss > 80 * 2**20

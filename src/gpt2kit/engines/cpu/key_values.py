@@ -1,8 +1,11 @@
 """Memory for one sequence's keys and values. `attention.py` gives it its layout."""
 
+import mmap
+import sys
 from collections import deque
 from contextlib import suppress
 
+import numpy as np
 from numpy.typing import NDArray
 
 from gpt2kit.cache import aligned_zeros
@@ -11,6 +14,16 @@ from gpt2kit.engines.cpu.weights import padded
 
 # New pages must be faulted in and zeroed, which can cost a tenth of reading a prompt, so some are kept.
 _SPARE_BYTES = 512 * 2**20
+
+
+def _new_memory(size: int) -> NDArray:
+    """Pages that go back to the system when freed: glibc's heap would hold on to hundreds of megabytes."""
+    if sys.platform != "linux":
+        return aligned_zeros(size)
+    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with suppress(OSError):  # a kernel without huge pages
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8)
 
 
 class CpuCache:
@@ -37,4 +50,4 @@ class CpuCache:
                 if size <= memory.size <= 2 * size:
                     return memory
                 self._spares.appendleft(memory)
-        return aligned_zeros(size)
+        return _new_memory(size)
