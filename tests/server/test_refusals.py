@@ -1,7 +1,9 @@
 """Bad input, limits and access."""
 
 import codecs
+import gc
 import json
+import tracemalloc
 
 import openai
 import pytest
@@ -205,3 +207,23 @@ def test_a_key_guards_all_but_health_and_the_page(serve, lm):
 def test_unsafe_or_mistyped_access_is_refused(key, hosts):
     with pytest.raises(gpt2kit.Error):
         Access(key, hosts)
+
+
+@pytest.mark.parametrize(
+    ("start", "status"),
+    [(b"[", 400), (b'{"n": 0,', 400), (b'{"prompt": [999999],', 400), (b'{"prompt": "a",', 200)],
+)
+def test_a_body_is_freed_without_waiting_for_the_garbage_collector(served, start, status):
+    body = start + b' "user": "%s"}' % (b"a" * 1_000_000)
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for _ in range(10):
+            with served.send_raw(body) as connection:
+                assert b" %d " % status in connection.recv(100)
+        served.wait_for_queue(0)
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert held < 5 * len(body)

@@ -77,6 +77,7 @@ class Exchange(Response):
             await self._handle(body, self)
         except Exception as error:
             failure = as_api_error(error)
+            failure.__traceback__ = failure.__context__ = None  # a cycle through them would keep the body
             if self._is_streaming:
                 await self.send_events(event(failure.body), is_last=True)
             else:

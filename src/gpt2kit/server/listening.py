@@ -66,4 +66,5 @@ def stopped_by_sigterm(app: ASGIApp) -> uvicorn.Server:
     # uvicorn raises the signal again once it has shut down, which would end the process as a failure.
     signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
     gc.freeze()  # so that no collection stalls the streams to walk through the libraries' objects
+    gc.set_threshold(2000)  # Python 3.13's own; the command line raised it for a quick start
     return server
