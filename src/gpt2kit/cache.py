@@ -40,6 +40,12 @@ def aligned_zeros(count: int, dtype: type | np.dtype = np.uint8) -> NDArray:
     return raw[start : start + size].view(dtype)
 
 
+def prefer_huge_pages(mapping: mmap.mmap) -> None:
+    """Where the system has them, they save faults and address look-ups."""
+    with suppress(AttributeError, OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+
+
 def cached_arrays(key: str | None, build: Builder) -> Arrays:
     """The bytes of what `build` yields: mapped from disk where possible, and otherwise held in memory."""
     if key is not None:
@@ -61,8 +67,7 @@ def _map(path: Path) -> Arrays | None:
     try:
         with path.open("rb") as file:
             content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        with suppress(AttributeError, OSError):  # on Linux, huge pages save faults and address look-ups
-            content.madvise(mmap.MADV_HUGEPAGE)
+        prefer_huge_pages(content)
         index_start = int.from_bytes(content[-_INDEX_LENGTH_BYTES:], "little")
         index = json.loads(content[index_start:-_INDEX_LENGTH_BYTES])
         arrays = {

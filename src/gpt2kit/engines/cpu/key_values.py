@@ -8,7 +8,7 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2kit.cache import aligned_zeros
+from gpt2kit.cache import aligned_zeros, prefer_huge_pages
 from gpt2kit.engines.cpu.target import LANES
 from gpt2kit.engines.cpu.weights import padded
 
@@ -21,8 +21,7 @@ def _new_memory(size: int) -> NDArray:
     if sys.platform != "linux":
         return aligned_zeros(size)
     pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    with suppress(OSError):  # a kernel without huge pages
-        pages.madvise(mmap.MADV_HUGEPAGE)
+    prefer_huge_pages(pages)
     return np.frombuffer(pages, np.uint8)
 
 
