@@ -8,9 +8,9 @@ import numpy as np
 from benchmarks.compare.adapters.probabilities import compare_logits
 from benchmarks.compare.workloads import Corpus, find_prose
 from gpt2kit.checkpoints import open_checkpoint
-from gpt2kit.devices import inference_device
 from gpt2kit.engines.protocol import Run
 from gpt2kit.engines.pytorch import TorchEngine
+from gpt2kit.system.devices import inference_device
 
 MOST_KL, LEAST_SAME_TOP = 0.005, 0.96
 STEPPED = 64  # the last tokens of each window take the next-token step, and the rest are a prompt

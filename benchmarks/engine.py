@@ -13,9 +13,9 @@ from unittest.mock import patch
 
 import gpt2kit
 from gpt2kit.engines.cpu.program import Program
-from gpt2kit.engines.cpu.records import CHOOSE, NARROW
 from gpt2kit.engines.cpu.runner import Runner
 from gpt2kit.generation.sampling import Sampler
+from gpt2kit.kernels.records import CHOOSE, NARROW
 
 PROMPTS = [f"In {1900 + 7 * n}, the people of the town decided that they would" for n in range(16)]
 MIXES = [
@@ -26,7 +26,7 @@ MIXES = [
     {"top_k": 20_000, "top_p": 0.3, "frequency_penalty": 0.3},
 ]
 COMPILE = """
-from gpt2kit.engines.cpu.team import Team
+from gpt2kit.kernels.thread_pool import Team
 from gpt2kit.generation.sampling import Options, Sampler
 Team(1)
 Sampler(Options(), 1)
@@ -66,7 +66,7 @@ def sampling_share(lm: gpt2kit.LanguageModel, prompts: list[str], options: dict)
             address += len(part.steps) * program.table.itemsize
 
     with (
-        patch.multiple(Sampler, draw=timed(Sampler.draw), draws=timed(Sampler.draws)),
+        patch.multiple(Sampler, draw=timed(Sampler.draw), params=timed(Sampler.params)),
         patch.object(Runner, "_run", run_in_groups),
     ):
         started = time.perf_counter()

@@ -31,12 +31,12 @@ from benchmarks.compare.timing import take_turns
 from gpt2kit import Error, GPTConfig, LanguageModel
 from gpt2kit.checkpoints import Checkpoint, huggingface
 from gpt2kit.config import SIZES
-from gpt2kit.devices import gpu_has_bfloat16, inference_device
 from gpt2kit.engines import create_engine
 from gpt2kit.engines.protocol import Engine, Run
 from gpt2kit.engines.pytorch import TorchEngine
 from gpt2kit.engines.pytorch.graphs import STEPS
 from gpt2kit.modules import build_model
+from gpt2kit.system.devices import gpu_has_bfloat16, inference_device
 from gpt2kit.tokenizer import END_OF_TEXT, Tokenizer
 from gpt2kit.training import Example, Trainer, hardware
 

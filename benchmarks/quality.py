@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import gpt2kit
 from gpt2kit.cli.progress import progress_bar
-from gpt2kit.reading import read_text
+from gpt2kit.data.text import read_text
 from gpt2kit.scoring.lambada import evaluate, read_passages
 
 

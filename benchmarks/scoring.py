@@ -15,8 +15,8 @@ from pathlib import Path
 
 import gpt2kit
 from benchmarks.checkpoints import take_turns
+from gpt2kit.data.text import read_text
 from gpt2kit.engines.protocol import Run
-from gpt2kit.reading import read_text
 
 LONG_TOKENS, SHORT_TEXTS, SHORT_WORDS = 5 * 1024, 5000, 6
 

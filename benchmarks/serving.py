@@ -28,7 +28,7 @@ import gpt2kit
 from benchmarks.compare.adapters import TEMPERATURE, TOP_K
 from benchmarks.compare.environments import BenchmarkError, run, say
 from benchmarks.compare.workloads import ROWS, Corpus, find_prose
-from gpt2kit.cores import usable_cores
+from gpt2kit.system.cores import usable_cores
 
 TARGETS = {"generate": 0.9, "batch": 0.85}  # of the library's speed
 LLAMA_FORMS = {"float32": "F16", "int8": "Q8_0"}  # its fastest exact form, and its fastest usable one

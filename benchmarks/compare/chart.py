@@ -13,7 +13,7 @@ from benchmarks.compare.results import EXACT, USABLE, Results, classes_of, is_si
 from benchmarks.compare.runtimes import OURS
 from benchmarks.compare.workloads import ROWS
 from gpt2kit import Error
-from gpt2kit.files import atomic_path
+from gpt2kit.system.atomic import atomic_path
 
 COLOURS = {  # by whether it is ours, and class
     (True, EXACT): "#0b5cad",

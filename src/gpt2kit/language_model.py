@@ -12,10 +12,10 @@ from gpt2kit.checkpoints import Checkpoint, open_checkpoint
 from gpt2kit.engines import create_engine
 from gpt2kit.engines.protocol import Engine, Floats, Run, check_tokens
 from gpt2kit.errors import ArgumentError, check_integer
-from gpt2kit.generation.batch import Batch
-from gpt2kit.generation.drafting import Drafter
 from gpt2kit.generation.options import DEFAULT_NEW_TOKENS, Options
+from gpt2kit.generation.scheduler import Scheduler
 from gpt2kit.generation.sequence import Completion, Prompt, Sequence
+from gpt2kit.generation.speculative import SpeculativeDecoder
 from gpt2kit.generation.templates import apply_template
 from gpt2kit.tokenizer import NO_TOKEN, Tokenizer
 
@@ -65,9 +65,11 @@ class LanguageModel:
         return self.checkpoint.tokenizer
 
     @cached_property
-    def drafter(self) -> Drafter:
+    def decoder(self) -> SpeculativeDecoder:
         # Ids past the tokenizer's are padding, which stands for no text.
-        return Drafter(self.engine, min(self.config.vocab_size, self.tokenizer.vocab_size), self._draft)
+        return SpeculativeDecoder(
+            self.engine, min(self.config.vocab_size, self.tokenizer.vocab_size), self._draft
+        )
 
     @overload
     def generate(self, prompt: str | list[int], max_new_tokens: int = ..., **options: Any) -> Completion: ...
@@ -114,7 +116,7 @@ class LanguageModel:
     def sequences(
         self, prompts: Iterable[Prompt], input: str = "", raw: bool = False, **keywords: Any
     ) -> list[Sequence]:
-        """Checked prompts, ready for `follow` or a `Batch`."""
+        """Checked prompts, ready for `follow` or a `Scheduler`."""
         options, prompts, sequences = Options.from_keywords(keywords), list(prompts), []
         for number, prompt in enumerate(prompts, 1):
             try:
@@ -130,7 +132,7 @@ class LanguageModel:
     ) -> list[int]:
         """What the model will read, or an error if it cannot run with these options."""
         if options.logit_bias:
-            check_integer("a token id in logit_bias", max(options.logit_bias), 0, self.drafter.vocabulary - 1)
+            check_integer("a token id in logit_bias", max(options.logit_bias), 0, self.decoder.vocabulary - 1)
         template = self.checkpoint.template if isinstance(prompt, str) and not raw else None
         if input and not template:
             raise ArgumentError(
@@ -152,7 +154,7 @@ class LanguageModel:
 
     def follow(self, sequence: Sequence) -> Iterator[str]:
         """Runs one sequence, yielding its text."""
-        batch, shown = Batch(self.drafter), 0
+        batch, shown = Scheduler(self.decoder), 0
         batch.add(sequence)
         while batch:
             batch.step()
@@ -160,7 +162,7 @@ class LanguageModel:
             shown = len(sequence.pieces)
 
     def _complete(self, sequences: list[Sequence]) -> Iterator[Completion]:
-        batch = Batch(self.drafter)
+        batch = Scheduler(self.decoder)
         batch.waiting.extend(sequences)
         sequences.reverse()
         while sequences:

@@ -16,8 +16,8 @@ from gpt2kit.checkpoints.pickles import from_state_dict
 from gpt2kit.checkpoints.vocabulary import tokenizer_loader
 from gpt2kit.checkpoints.weights import Weights
 from gpt2kit.errors import ArgumentError, CheckpointError
-from gpt2kit.memory import require_memory
 from gpt2kit.model import GPTModel
+from gpt2kit.system.memory import require_memory
 from gpt2kit.tokenizer import Tokenizer
 
 Model = TypeVar("Model", bound=GPTModel)

@@ -20,8 +20,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import gpt2kit
 from gpt2kit.checkpoints import open_checkpoint, save_checkpoint
-from gpt2kit.files import atomic_path
 from gpt2kit.modules import checkpoint_of
+from gpt2kit.system.atomic import atomic_path
 
 
 @pytest.mark.parametrize("qkv_bias", [False, True])

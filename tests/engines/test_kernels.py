@@ -15,13 +15,19 @@ from hypothesis import strategies as st
 
 from gpt2kit.checkpoints import Checkpoint
 from gpt2kit.config import GPTConfig
-from gpt2kit.engines.cpu import drawing, key_values, maths, program, quantise, runner, target, tiles
-from gpt2kit.engines.cpu import vectors as v
+from gpt2kit.engines.cpu import kv_cache as key_values
+from gpt2kit.engines.cpu import program, runner
+from gpt2kit.engines.cpu import quantization as quantise
 from gpt2kit.engines.cpu.engine import CpuEngine
-from gpt2kit.engines.cpu.rows import _quantise
 from gpt2kit.engines.protocol import Run
 from gpt2kit.generation import sampling
 from gpt2kit.generation.options import Options
+from gpt2kit.kernels import gemm as tiles
+from gpt2kit.kernels import isa as target
+from gpt2kit.kernels import maths
+from gpt2kit.kernels import sampling as drawing
+from gpt2kit.kernels import simd as v
+from gpt2kit.kernels.norm import _quantise
 
 seeds = st.integers(0, 2**32 - 1)
 
@@ -201,7 +207,7 @@ def test_the_whole_model_is_right_and_stays_inside_its_arrays(heads, head_dim, v
     checkpoint, tokens = random_checkpoint(config), [(i * 7 - 1) % vocabulary for i in range(window)]
     expected = numpy_logits(checkpoint, tokens)
     with pytest.MonkeyPatch.context() as patch:
-        for module in (sys.modules["gpt2kit.cache"], program, runner, drawing):
+        for module in (sys.modules["gpt2kit.system.disk_cache"], program, runner, drawing):
             patch.setattr(module, "aligned_zeros", lambda *a: fenced_zeros(*a, at_start=at_start))
         patch.setattr(key_values, "_new_memory", lambda size: fenced_zeros(size, at_start=at_start))
         patch.setattr(key_values, "_SPARE_BYTES", 0)
@@ -232,8 +238,8 @@ def test_the_whole_model_is_right_and_stays_inside_its_arrays(heads, head_dim, v
             penalised = Options(top_k=1500, top_p=0.5, frequency_penalty=1, logit_bias={1: 3})
             for options in (Options(), Options(top_k=40), Options(top_p=0.9), penalised):
                 sampler = sampling.Sampler(options, vocabulary)
-                run = Run(None, tokens, 1, sampler.best)
-                listed, drawn = engine.logits([run, run._replace(draws=sampler.draws(0, 1))])
+                run = Run(None, tokens, 1, sampler.top_k)
+                listed, drawn = engine.logits([run, run._replace(sampling=sampler.params(0, 1))])
                 assert [sampler.draw(listed, 0)] == drawn.ids.tolist()
 
 

@@ -7,8 +7,8 @@ import sys
 import pytest
 from support import run_python
 
-from gpt2kit import cores
-from gpt2kit.engines.cpu.target import FEATURES, IS_X86
+from gpt2kit.kernels.isa import FEATURES, IS_X86
+from gpt2kit.system import cores
 
 _SSE, _AVX2 = ["sse2", "cx16"], ["sse2", "ssse3", "sse4.1", "sse4.2", "avx", "avx2", "fma", "f16c"]
 PROCESSORS = {
@@ -38,7 +38,7 @@ def test_kernels_with_fewer_instructions(name):
 
 
 COMPILE_TILES = """
-from gpt2kit.engines.cpu.tiles import multiply
+from gpt2kit.kernels.gemm import multiply
 multiply.compile("(i8, i8, UniTuple(i8, 2), UniTuple(i8, 4), i8, UniTuple(i8, 2), i8, i8, UniTuple(i8, 2))")
 print(*multiply.inspect_asm().values())
 """
@@ -63,8 +63,8 @@ binding.initialize_all_targets()
 binding.initialize_all_asmprinters()
 binding.get_process_triple = binding.get_default_triple = lambda: "aarch64-unknown-linux-gnu"
 platform.machine = lambda: "aarch64"
-from gpt2kit.engines.cpu.team import _work
-from gpt2kit.engines.cpu.drawing import _draw_from_copy
+from gpt2kit.kernels.thread_pool import _work
+from gpt2kit.kernels.sampling import _draw_from_copy
 signatures = {_work: "i8, i8, i8, i8", _draw_from_copy: "i8, f4[::1], i4[::1], i8, i8"}
 for function, signature in signatures.items():
     function.compile(f"({signature})")

@@ -10,8 +10,8 @@ from support import log_softmax, oracle_logits, save_tiny_model, tiny_oracle
 
 import gpt2kit
 from gpt2kit.engines.cpu import engine as cpu_engine
-from gpt2kit.generation.batch import Batch
 from gpt2kit.generation.options import Options
+from gpt2kit.generation.scheduler import Scheduler
 from gpt2kit.generation.sequence import Sequence
 
 WINDOW, END = 64, 50256
@@ -82,7 +82,7 @@ def test_a_seed_fixes_the_text_with_any_drafting_batching_or_streaming(guessing_
 @given(st.lists(st.tuples(prompts, options, st.integers(0, 6), st.booleans()), min_size=2, max_size=5))
 def test_sequences_join_and_leave_a_running_batch(guessing_and_plain, requests):
     guessing, plain = guessing_and_plain
-    batch, kept = Batch(guessing.drafter, prompt_rows=5), []
+    batch, kept = Scheduler(guessing.decoder, prompt_rows=5), []
     for prompt, options, steps, is_cancelled in requests:
         batch.add(sequence := Sequence(prompt, Options(**options, logprobs=2), guessing.tokenizer))
         for _ in range(steps):
@@ -170,7 +170,7 @@ def test_no_part_of_a_stop_string_is_streamed(lm, monkeypatch):
 
 
 def test_logprobs_of_prompt_and_completion(lm):
-    batch, prompt = Batch(lm.drafter, prompt_rows=3), list(range(100, 110))
+    batch, prompt = Scheduler(lm.decoder, prompt_rows=3), list(range(100, 110))
     batch.add(Sequence([1], Options(), lm.tokenizer))
     batch.add(sequence := Sequence(prompt, Options(4, logprobs=2, seed=0), lm.tokenizer, score_prompt=True))
     while batch:
@@ -269,6 +269,6 @@ def test_a_model_too_big_for_the_memory_or_damaged_is_refused(tiny_folder, monke
     for options in ({}, {"top_p": 0.9}):
         with pytest.raises(gpt2kit.Error, match="logits are NaN or infinite"):
             gpt2kit.load(model, tokenizer=tiny_folder).generate("Hello", 2, **options)
-    monkeypatch.setattr("gpt2kit.memory.available_memory", lambda: 1000)
+    monkeypatch.setattr("gpt2kit.system.memory.available_memory", lambda: 1000)
     with pytest.raises(gpt2kit.Error, match="GB of memory"):
         gpt2kit.load(tiny_folder)

@@ -8,7 +8,7 @@ from gpt2kit.checkpoints import gguf, huggingface, state_dicts
 from gpt2kit.checkpoints.checkpoint import Checkpoint
 from gpt2kit.checkpoints.sources import LocalFolder
 from gpt2kit.errors import ArgumentError, CheckpointError
-from gpt2kit.files import atomic_path, check_destination
+from gpt2kit.system.atomic import atomic_path, check_destination
 
 _WRITERS: dict[str, Callable[[Checkpoint, Path], None]] = {
     "hf": huggingface.write,

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from gpt2kit.checkpoints.reading import damaged, first_bytes
 from gpt2kit.checkpoints.stored import ALL_ROWS, Floats, Stored, WeightsFile, not_floats
 from gpt2kit.errors import CheckpointError, require_extra
-from gpt2kit.memory import require_memory
+from gpt2kit.system.memory import require_memory
 
 if TYPE_CHECKING:
     import torch

@@ -14,7 +14,7 @@ from gpt2kit.checkpoints.vocabulary import tokenizer_loader
 from gpt2kit.checkpoints.weights import Weights
 from gpt2kit.config import GPTConfig
 from gpt2kit.errors import CheckpointError, require_extra
-from gpt2kit.memory import require_memory
+from gpt2kit.system.memory import require_memory
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Stored], Mapping[str, Any]]:

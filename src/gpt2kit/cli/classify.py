@@ -9,12 +9,12 @@ from typer import Argument, Option
 import gpt2kit
 from gpt2kit.cli import options
 from gpt2kit.cli.progress import progress_bar
-from gpt2kit.display import escape
 from gpt2kit.errors import ArgumentError, DataError
+from gpt2kit.system.terminal import escape
 
 if TYPE_CHECKING:
     from gpt2kit.classifier import Classifier, Prediction
-    from gpt2kit.tables import Table
+    from gpt2kit.data.tables import Table
 
 _LABELS_SHOWN = 10
 
@@ -42,8 +42,8 @@ def classify(
 
     gpt2kit classify --file inbox.csv -m spam-model > labelled.csv
     """
-    from gpt2kit.reading import read_text
-    from gpt2kit.tables import TABLE_SUFFIXES, read_lines, read_table
+    from gpt2kit.data.tables import TABLE_SUFFIXES, read_lines, read_table
+    from gpt2kit.data.text import read_text
 
     if (text is None) == (file is None) or (text_column and file is None):
         raise ArgumentError("give either a text, or --file (with --text-column if it needs one)")
@@ -94,7 +94,7 @@ def _print_prediction(prediction: "Prediction") -> None:
 
 def _label_rows(table: "Table", column: str, classifier: "Classifier", json: bool) -> None:
     """A record for every row, so that the output lines up with the input. One without text has no label."""
-    from gpt2kit.tables import CsvWriter
+    from gpt2kit.data.tables import CsvWriter
 
     texts = [table.text(row, column).strip() for row in table.rows]
     if not any(texts):

@@ -10,7 +10,7 @@ from typer import Argument, Option
 from gpt2kit.cli import options as o
 from gpt2kit.errors import ArgumentError
 from gpt2kit.generation.options import DEFAULT_NEW_TOKENS, Options
-from gpt2kit.notices import notify
+from gpt2kit.system.terminal import notify
 
 if TYPE_CHECKING:
     from gpt2kit.language_model import LanguageModel
@@ -62,8 +62,8 @@ def compare(
     """
     settings = {name: value for name, value in locals().items() if name in Options.__dataclass_fields__}
     Options.from_keywords(settings)
+    from gpt2kit.data.text import read_text
     from gpt2kit.language_model import load
-    from gpt2kit.reading import read_text
 
     prompt = read_text("-").removesuffix("\n") if prompt == "-" else prompt
     # A mistake in the last model should not wait for the others to run.
@@ -115,7 +115,7 @@ def _print_table(prompt: str, results: list[Result]) -> None:
     from rich.console import Console
     from rich.table import Table
 
-    from gpt2kit.display import escape
+    from gpt2kit.system.terminal import escape
 
     console = Console(markup=False, emoji=False, highlight=False)  # a model's text stays text
     console.print(escape(prompt, keep="\n\t"), style="bold")

@@ -5,8 +5,8 @@ from typer import Argument, Option
 
 from gpt2kit.cli import options
 from gpt2kit.cli.progress import progress_bar
-from gpt2kit.display import escape
 from gpt2kit.errors import require_extra
+from gpt2kit.system.terminal import escape
 
 if TYPE_CHECKING:
     from gpt2kit.training import Result

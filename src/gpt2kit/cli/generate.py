@@ -81,7 +81,7 @@ def _prompts(prompt: str | None, file: str | None) -> list[str]:
         )
     if prompt is not None and prompt != "-":
         return [prompt]
-    from gpt2kit.reading import name_of, read_text
+    from gpt2kit.data.text import name_of, read_text
 
     if file is None:
         return [read_text("-").removesuffix("\n")]  # as `echo` and editors add it

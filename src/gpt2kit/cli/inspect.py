@@ -32,8 +32,8 @@ def inspect(
 
     gpt2kit inspect "Mr Jones met Mr" --out pictures --layer 5 --head 5 --overwrite
     """
-    from gpt2kit.files import atomic_path, check_destination
-    from gpt2kit.reading import read_text
+    from gpt2kit.data.text import read_text
+    from gpt2kit.system.atomic import atomic_path, check_destination
 
     paths = [out / f"{name}.png" for name in _PICTURES] if out else []
     if out:

@@ -10,7 +10,7 @@ from gpt2kit.cli.progress import progress_bar
 from gpt2kit.errors import ArgumentError, DataError
 
 if TYPE_CHECKING:
-    from gpt2kit.tables import Table
+    from gpt2kit.data.tables import Table
     from gpt2kit.tokenizer import Tokenizer
 
 
@@ -46,9 +46,9 @@ def score(
     gpt2kit score sentences.csv --text-column sentence --words > surprisal.csv
     """
     from gpt2kit.cli import score_output as output
-    from gpt2kit.reading import name_of, read_text
+    from gpt2kit.data.tables import TABLE_SUFFIXES, read_lines
+    from gpt2kit.data.text import name_of, read_text
     from gpt2kit.scoring import score_each
-    from gpt2kit.tables import TABLE_SUFFIXES, read_lines
 
     if words and tokens:
         raise ArgumentError("--words and --tokens are different outputs: choose one")
@@ -86,7 +86,7 @@ def score(
 
 
 def _read_rows(file: str, text_column: str | None) -> tuple["Table", str]:
-    from gpt2kit.tables import read_table
+    from gpt2kit.data.tables import read_table
 
     table = read_table(file, [text_column or "text"])
     if text_column and text_column.isdigit() and table.has_header:

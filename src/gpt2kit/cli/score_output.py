@@ -10,10 +10,10 @@ from json import dumps
 from typing import Any
 
 from gpt2kit.cli.options import printable
-from gpt2kit.display import escape, token_label
+from gpt2kit.data.tables import CsvWriter, Table
+from gpt2kit.data.tables.table import fold
 from gpt2kit.scoring import Score, Word
-from gpt2kit.tables import CsvWriter, Table
-from gpt2kit.tables.table import fold
+from gpt2kit.system.terminal import escape, token_label
 from gpt2kit.tokenizer import Tokenizer
 
 _SUMMARY = ["n_tokens", "n_words", "n_bytes", "logprob", "perplexity", "word_perplexity", "bits_per_byte"]

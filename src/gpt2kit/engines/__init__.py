@@ -1,9 +1,9 @@
 """Engines run a checkpoint's network. `protocol.py` is all that the rest of gpt2kit knows of them."""
 
 from gpt2kit.checkpoints import Checkpoint
-from gpt2kit.devices import inference_device
 from gpt2kit.engines.protocol import Engine
 from gpt2kit.errors import ArgumentError, check_integer, require_extra
+from gpt2kit.system.devices import inference_device
 
 PRECISIONS = {"numba": ("float32", "int8"), "torch": ("float32", "bfloat16")}
 

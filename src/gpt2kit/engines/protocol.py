@@ -13,14 +13,14 @@ Floats = NDArray[np.float32]
 Ids = NDArray[np.int32]
 
 
-class Cache(Protocol):
+class KVCache(Protocol):
     """One sequence's keys and values. Its memory is given back when the last reference goes."""
 
     capacity: int
     length: int  # the engine raises it; a caller may lower it, to take tokens back
 
 
-class Draw(NamedTuple):
+class SamplingParams(NamedTuple):
     """All that decides a token, apart from the logits. See `generation/sampling.py`."""
 
     temperature: float  # 0: greedy
@@ -34,11 +34,13 @@ class Draw(NamedTuple):
 class Run(NamedTuple):
     """New tokens for one sequence. They follow what its cache holds, and are added to it."""
 
-    cache: Cache | None  # None: the tokens start a sequence that will not be continued
+    cache: KVCache | None  # None: the tokens start a sequence that will not be continued
     tokens: Sequence[int]
     outputs: int = 1  # how many of the last tokens need a prediction; 0 only fills the cache
-    best: int = 0  # if not 0, only this many of each prediction's highest logits matter
-    draws: Sequence[Draw] = ()  # for the first outputs: an engine may list just the token drawn (-1: none)
+    top_k: int = 0  # if not 0, only this many of each prediction's highest logits matter
+    sampling: Sequence[
+        SamplingParams
+    ] = ()  # for the first outputs: an engine may list just the token drawn (-1: none)
 
 
 class Logits(NamedTuple):
@@ -66,7 +68,7 @@ class Engine(Protocol):
     max_batch: int  # more sequences than this in one step gain nothing
     free_rows: int  # this many tokens in one step cost little more than one
 
-    def new_cache(self, capacity: int) -> Cache: ...
+    def new_cache(self, capacity: int) -> KVCache: ...
 
     def cache_bytes(self, capacity: int) -> int: ...
 

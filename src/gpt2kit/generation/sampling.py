@@ -13,10 +13,10 @@ from functools import cache
 
 import numpy as np
 
-from gpt2kit.engines.cpu.drawing import draw_alone
-from gpt2kit.engines.protocol import Draw, Floats, Logits
+from gpt2kit.engines.protocol import Floats, Logits, SamplingParams
 from gpt2kit.errors import CheckpointError
 from gpt2kit.generation.options import Options
+from gpt2kit.kernels.sampling import draw_alone
 
 _COLDEST = 1e-20  # any lower temperature picks the same tokens, and its inverse would overflow
 
@@ -24,7 +24,7 @@ _COLDEST = 1e-20  # any lower temperature picks the same tokens, and its inverse
 @cache
 def _compile() -> None:
     """Few requests need this kernel, but none of them should have to wait for it."""
-    draw_alone(Draw(0, 0, 1, 0, 0, None), Logits(np.zeros(1, np.float32)))
+    draw_alone(SamplingParams(0, 0, 1, 0, 0, None), Logits(np.zeros(1, np.float32)))
 
 
 class Sampler:
@@ -45,9 +45,9 @@ class Sampler:
             self._adjustments = np.zeros(vocabulary, np.float32)
             self._adjustments[list(options.logit_bias)] = list(options.logit_bias.values())
         # How many of the highest logits decide the token; 0 if any might.
-        self.best = (top_k if temperature else 1) if self._adjustments is None else 0
+        self.top_k = (top_k if temperature else 1) if self._adjustments is None else 0
 
-    def draws(self, step: int, count: int) -> list[Draw]:
+    def params(self, step: int, count: int) -> list[SamplingParams]:
         """The rules for `count` steps, or for the first alone if each depends on the token before."""
         return [self._rule(later) for later in range(step, step + (1 if self._penalises else count))]
 
@@ -61,9 +61,9 @@ class Sampler:
             raise CheckpointError("the model's logits are NaN or infinite: its weights are damaged")
         return token
 
-    def _rule(self, step: int) -> Draw:
+    def _rule(self, step: int) -> SamplingParams:
         key = int.from_bytes(hashlib.blake2s(b"%s%d" % (self._seed, step), digest_size=4).digest())
-        return Draw(*self._rules, key, self._adjustments)
+        return SamplingParams(*self._rules, key, self._adjustments)
 
     def count(self, token: int, change: int) -> None:
         """Notes that a token was generated (+1) or taken back (-1)."""

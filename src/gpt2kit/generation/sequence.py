@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpt2kit.engines.protocol import Cache, Engine, Logits, Run
+from gpt2kit.engines.protocol import Engine, KVCache, Logits, Run
 from gpt2kit.errors import ArgumentError
 from gpt2kit.generation.options import Options
 from gpt2kit.generation.sampling import Sampler
@@ -48,7 +48,7 @@ class Sequence:
     """`tokens` may run ahead while a step is under way; `publish` decides which of them count."""
 
     sampler: Sampler
-    cache: Cache
+    cache: KVCache
 
     def __init__(
         self,
@@ -99,8 +99,8 @@ class Sequence:
         sampler, outputs = self.sampler, len(guesses) + 1
         if self.options.logprobs is not None:  # these need every logit
             return Run(self.cache, unread + guesses, outputs)
-        draws = sampler.draws(len(self.tokens) - self.prompt_length, outputs)
-        return Run(self.cache, unread + guesses, outputs, sampler.best, draws)
+        draws = sampler.params(len(self.tokens) - self.prompt_length, outputs)
+        return Run(self.cache, unread + guesses, outputs, sampler.top_k, draws)
 
     def draw(self, predictions: list[Logits], guesses: list[int]) -> int:
         """Adds the tokens that `checking(guesses)` led to. Gives how many of the guesses were right."""

@@ -7,13 +7,13 @@ from typing import Any
 from torch import nn
 
 from gpt2kit.checkpoints import Checkpoint, Source, open_checkpoint, use_tokenizer
-from gpt2kit.display import escape, token_label
 from gpt2kit.engines.protocol import check_tokens
 from gpt2kit.errors import ArgumentError, check_integer
 from gpt2kit.inspection.recording import evaluating, likeliest, record
 from gpt2kit.inspection.trace import Candidate, Lens, Trace
 from gpt2kit.model import GPTModel
 from gpt2kit.modules import build_model, checkpoint_of
+from gpt2kit.system.terminal import escape, token_label
 from gpt2kit.tokenizer import Tokenizer
 
 __all__ = ["Candidate", "Lens", "Trace", "inspect"]

@@ -8,8 +8,8 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from gpt2kit.memory import require_memory
 from gpt2kit.model import GPTModel, MultiHeadAttention, TransformerBlock
+from gpt2kit.system.memory import require_memory
 
 _LENS_ROWS = 256  # at a time, so that a long text's logits are never all held
 

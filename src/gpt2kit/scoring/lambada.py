@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
+from gpt2kit.data.tables import read_table
+from gpt2kit.data.text import Source
 from gpt2kit.engines.protocol import Engine
 from gpt2kit.errors import check_integer
-from gpt2kit.reading import Source
 from gpt2kit.scoring.result import perplexity
 from gpt2kit.scoring.windows import Passage, Progress, predict
-from gpt2kit.tables import read_table
 from gpt2kit.tokenizer import Tokenizer
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from gpt2kit.generation.sequence import Logprob
 from gpt2kit.generation.text import TextStream
-from gpt2kit.server.scheduler import Update
+from gpt2kit.server.generation_thread import Update
 from gpt2kit.server.schema import CompletionBody
 from gpt2kit.tokenizer import Tokenizer
 

@@ -17,8 +17,8 @@ from gpt2kit.server.choices import ChoiceWriter, TokenNames
 from gpt2kit.server.encoding import event
 from gpt2kit.server.errors import ApiError
 from gpt2kit.server.exchange import Exchange
+from gpt2kit.server.generation_thread import GenerationThread, Job, Update
 from gpt2kit.server.limits import Limits, Places, check_limit
-from gpt2kit.server.scheduler import Job, Scheduler, Update
 from gpt2kit.server.schema import CompletionBody
 
 # Between them they take every path that compiles a kernel or touches a weight for the first time.
@@ -29,7 +29,7 @@ class Completions:
     def __init__(self, lm: LanguageModel, name: str, limits: Limits, places: Places) -> None:
         self._lm, self._name, self._limits, self._places = lm, name, limits, places
         self._names = TokenNames(lm.tokenizer)
-        self.scheduler = Scheduler(lm.drafter)
+        self.scheduler = GenerationThread(lm.decoder)
         lm.engine.draft()
         prompt = [0, 0][: lm.config.context_length]
         self.scheduler.rehearse(
@@ -61,7 +61,7 @@ class Completions:
         for number, prompt in enumerate(given, 1):
             try:
                 prompts.append(lm.prompt_tokens(prompt, options, body.input, body.raw))
-                check_tokens(prompts[-1], lm.drafter.vocabulary)  # padding ids stand for no text
+                check_tokens(prompts[-1], lm.decoder.vocabulary)  # padding ids stand for no text
             except ArgumentError as error:
                 raise ApiError(400, f"prompt {number}: {error}" if len(given) > 1 else str(error)) from None
         if body.logprobs is not None:

@@ -18,8 +18,8 @@ from gpt2kit.checkpoints.tensorflow import HPARAMS, latest_prefix, map_variables
 from gpt2kit.checkpoints.weights import Weights, export
 from gpt2kit.config import SIZES, GPTConfig
 from gpt2kit.errors import ArgumentError, CheckpointError
-from gpt2kit.files import atomic_path
-from gpt2kit.memory import require_memory
+from gpt2kit.system.atomic import atomic_path
+from gpt2kit.system.memory import require_memory
 
 Params = dict[str, Any]
 _HUB_FILES = ("config.json", "vocab.json", "merges.txt", "model.safetensors")  # the weights mark it whole

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import nn
 
-from gpt2kit.devices import training_device
+from gpt2kit.data.text import Source
 from gpt2kit.errors import ArgumentError, require_extra
-from gpt2kit.reading import Source
+from gpt2kit.system.devices import training_device
 from gpt2kit.training.cluster import join_cluster
 from gpt2kit.training.examples import Example
 from gpt2kit.training.folder import RunFolder

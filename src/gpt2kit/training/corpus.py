@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2kit.display import escape
+from gpt2kit.data.tables import TABLE_SUFFIXES, read_table
+from gpt2kit.data.text import Source, name_of, read_pieces, read_text
 from gpt2kit.errors import DataError
-from gpt2kit.reading import Source, name_of, read_pieces, read_text
-from gpt2kit.tables import TABLE_SUFFIXES, read_table
+from gpt2kit.system.terminal import escape
 from gpt2kit.tokenizer import NO_TOKEN, Tokenizer
 from gpt2kit.training.examples import (
     Dataset,

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 import torch
 
 from gpt2kit.config import GPTConfig
-from gpt2kit.cores import usable_cores
-from gpt2kit.devices import free_memory, gpu_has_bfloat16
 from gpt2kit.errors import ArgumentError, CheckpointError
+from gpt2kit.system.cores import usable_cores
+from gpt2kit.system.devices import free_memory, gpu_has_bfloat16
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from <malloc.h>
 _ENOUGH_FOR_A_CPU = 1024  # more tokens at once cost memory and gain no speed

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from gpt2kit.devices import training_device
+from gpt2kit.data.text import name_of
 from gpt2kit.errors import CheckpointError, DataError
 from gpt2kit.model import GPTModel
-from gpt2kit.reading import name_of
+from gpt2kit.system.devices import training_device
 from gpt2kit.training import hardware, layers, tasks
 from gpt2kit.training.cluster import Cluster
 from gpt2kit.training.examples import Dataset, counted, steps_per_epoch

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from gpt2kit.checkpoints import Checkpoint
 from gpt2kit.errors import ArgumentError, CheckpointError
-from gpt2kit.memory import require_memory
 from gpt2kit.model import GPTModel
 from gpt2kit.modules import build_model
+from gpt2kit.system.memory import require_memory
 from gpt2kit.training.examples import Dataset
 from gpt2kit.training.settings import Settings
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpt2kit.data.tables import Table, read_table
+from gpt2kit.data.tables.table import line_error
+from gpt2kit.data.text import Source
 from gpt2kit.errors import CheckpointError, DataError
 from gpt2kit.generation.templates import apply_template
-from gpt2kit.reading import Source
-from gpt2kit.tables import Table, read_table
-from gpt2kit.tables.table import line_error
 from gpt2kit.tokenizer import NO_TOKEN, Tokenizer
 from gpt2kit.training.examples import (
     Dataset,

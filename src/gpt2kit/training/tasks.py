@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from gpt2kit.checkpoints import Checkpoint, describe, open_checkpoint, use_tokenizer
+from gpt2kit.data.text import Source
 from gpt2kit.errors import ArgumentError, CheckpointError
 from gpt2kit.modules import checkpoint_of
-from gpt2kit.reading import Source
 from gpt2kit.training import corpus, records
 from gpt2kit.training.examples import Dataset
 from gpt2kit.training.layers import check_base

@@ -119,7 +119,7 @@ def test_a_model_too_big_for_the_device_is_refused_before_it_is_read(small, monk
 def test_of_equal_logits_the_lowest_ids_come_first(small):
     engine = TorchEngine(with_head(small.checkpoint, np.zeros((211, 48), np.float32)))
     assert engine.score([Run(None, TEXT, 2)], [0, 1], top=3).top_ids.tolist() == [[0, 1, 2]] * 2
-    assert engine.logits([Run(None, TEXT, best=1)])[0].ids.tolist() == [0]
+    assert engine.logits([Run(None, TEXT, top_k=1)])[0].ids.tolist() == [0]
 
 
 def test_bfloat16_keeps_small_differences_between_logits_near_minus_100(small):

@@ -3,22 +3,22 @@
 import threading
 from functools import partial
 
-from gpt2kit.cache import Arrays, Builder, cached_arrays, digest
 from gpt2kit.checkpoints import Checkpoint
 from gpt2kit.config import GPTConfig
-from gpt2kit.cores import usable_cores
-from gpt2kit.engines.cpu.compiler import source_digest
+from gpt2kit.engines.cpu.packing import Pieces, exact_pieces
 from gpt2kit.engines.cpu.program import Program
-from gpt2kit.engines.cpu.quantise import Observer, measure_inputs, quantised_pieces
+from gpt2kit.engines.cpu.quantization import Observer, measure_inputs, quantised_pieces
 from gpt2kit.engines.cpu.runner import HalfCacheDraft, Runner
-from gpt2kit.engines.cpu.target import HAS_HALF
-from gpt2kit.engines.cpu.team import team_of
-from gpt2kit.engines.cpu.tiles import FLOAT16, FLOAT32
-from gpt2kit.engines.cpu.weights import Pieces, exact_pieces
 from gpt2kit.engines.protocol import Engine
 from gpt2kit.errors import ArgumentError
-from gpt2kit.memory import available_memory, require_memory
-from gpt2kit.notices import notify
+from gpt2kit.kernels.compiler import source_digest
+from gpt2kit.kernels.gemm import FLOAT16, FLOAT32
+from gpt2kit.kernels.isa import HAS_HALF
+from gpt2kit.kernels.thread_pool import team_of
+from gpt2kit.system.cores import usable_cores
+from gpt2kit.system.disk_cache import Arrays, Builder, cached_arrays, digest
+from gpt2kit.system.memory import available_memory, require_memory
+from gpt2kit.system.terminal import notify
 
 _QUANTISED_CACHE = FLOAT16 if HAS_HALF else FLOAT32
 _SMALLEST_DRAFTED = 20_000_000  # parameters: a smaller model is not held back by memory
@@ -88,5 +88,5 @@ class CpuEngine(Runner):
             notify(f"preparing the {form} weights of {checkpoint.name} (first run only)...")
             yield from build()
 
-        layout = source_digest("target", "weights", "quantise")
+        layout = source_digest("kernels/isa", "engines/cpu/packing", "engines/cpu/quantization")
         return cached_arrays(digest(form, checkpoint.fingerprint, checkpoint.config, layout), announced)

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2kit.cache import Arrays, aligned_zeros
 from gpt2kit.config import GPTConfig
-from gpt2kit.engines.cpu import records as r
-from gpt2kit.engines.cpu.quantise import ROUGH_HEAD
-from gpt2kit.engines.cpu.target import LANES
-from gpt2kit.engines.cpu.tiles import FLOAT32, INT4, INT8
-from gpt2kit.engines.cpu.weights import HEAD, padded
+from gpt2kit.engines.cpu.packing import HEAD, padded
+from gpt2kit.engines.cpu.quantization import ROUGH_HEAD
+from gpt2kit.kernels import records as r
+from gpt2kit.kernels.gemm import FLOAT32, INT4, INT8
+from gpt2kit.kernels.isa import LANES
+from gpt2kit.system.disk_cache import Arrays
+from gpt2kit.system.memory import aligned_zeros
 
 HEAD_ROWS = 96  # logits exist for this many tokens at a time
 _ACTIVATIONS = {"gelu_tanh": r.GELU_TANH, "gelu": r.GELU, "relu": r.RELU}

@@ -5,20 +5,21 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from gpt2kit.cache import Arrays, aligned_zeros
 from gpt2kit.config import GPTConfig
-from gpt2kit.engines.cpu import attention, projection
-from gpt2kit.engines.cpu import records as r
-from gpt2kit.engines.cpu.drawing import as_record
-from gpt2kit.engines.cpu.key_values import CpuCache
+from gpt2kit.engines.cpu.kv_cache import CpuCache
+from gpt2kit.engines.cpu.packing import padded
 from gpt2kit.engines.cpu.program import HEAD_ROWS, Program, Transformer
-from gpt2kit.engines.cpu.target import LANES, PANEL, REGISTER_BITS
-from gpt2kit.engines.cpu.team import team_of
-from gpt2kit.engines.cpu.tiles import LINE_BYTES
-from gpt2kit.engines.cpu.weights import padded
-from gpt2kit.engines.protocol import Cache, Engine, Floats, Logits, Run, Scores, check_runs, check_tokens
+from gpt2kit.engines.protocol import Engine, Floats, KVCache, Logits, Run, Scores, check_runs, check_tokens
 from gpt2kit.errors import ArgumentError, check_integer
-from gpt2kit.memory import available_memory
+from gpt2kit.kernels import attention
+from gpt2kit.kernels import linear as projection
+from gpt2kit.kernels import records as r
+from gpt2kit.kernels.gemm import LINE_BYTES
+from gpt2kit.kernels.isa import LANES, PANEL, REGISTER_BITS
+from gpt2kit.kernels.sampling import as_record
+from gpt2kit.kernels.thread_pool import team_of
+from gpt2kit.system.disk_cache import Arrays
+from gpt2kit.system.memory import aligned_zeros, available_memory
 
 _PASS_ROWS = 1024  # tokens in one pass, or a whole window if that is longer
 _ROUGH_BEST = 64  # the 4-bit head is trusted to find at most this many best tokens
@@ -41,7 +42,7 @@ def _requests(runs: Sequence[Run], vocabulary: int) -> list[_Request]:
     return requests
 
 
-def _checked(cache: Cache, position_bytes: int) -> CpuCache:
+def _checked(cache: KVCache, position_bytes: int) -> CpuCache:
     if not isinstance(cache, CpuCache) or cache.position_bytes != position_bytes:
         raise ArgumentError("that cache was made by another engine")
     return cache
@@ -81,7 +82,7 @@ class Runner:
         for field in ("runs", "tokens", "requests", "draws", "ids", "counts", "drawn", "scratch"):
             self._job[field] = getattr(self, f"_{field}").ctypes.data
 
-    def new_cache(self, capacity: int) -> Cache:
+    def new_cache(self, capacity: int) -> KVCache:
         check_integer("a cache's capacity", capacity, 1, self.config.context_length)
         return CpuCache(capacity, self._position_bytes)
 
@@ -159,7 +160,7 @@ class Runner:
                 cache.length += len(tokens)
         return runs
 
-    def _locate(self, cache: Cache, count: int) -> tuple[int, ...]:
+    def _locate(self, cache: KVCache, count: int) -> tuple[int, ...]:
         """The first fields of a `RUN` that adds `count` tokens to this cache."""
         own = _checked(cache, self._position_bytes)
         if own.copy:
@@ -201,7 +202,7 @@ class Runner:
 class HalfCacheDraft(Runner):
     """Drafts on float32 caches through float16 copies of them, as a long cache is slow to read."""
 
-    def _locate(self, cache: Cache, count: int) -> tuple[int, ...]:
+    def _locate(self, cache: KVCache, count: int) -> tuple[int, ...]:
         original = _checked(cache, 2 * self._position_bytes)
         copy = original.copy = original.copy or CpuCache(cache.capacity, self._position_bytes)
         copied, copy.length = min(copy.length, cache.length), cache.length + count

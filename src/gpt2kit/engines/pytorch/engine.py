@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from gpt2kit.checkpoints import Checkpoint
-from gpt2kit.devices import free_memory, gpu_has_bfloat16
 from gpt2kit.engines.protocol import Floats, Ids, Logits, Run, Scores, check_runs, check_tokens
 from gpt2kit.engines.pytorch.arithmetic import exact_arithmetic
 from gpt2kit.engines.pytorch.batches import STEP_ROWS, STEP_TOKENS, Indices, plan
@@ -17,6 +16,7 @@ from gpt2kit.engines.pytorch.network import Network
 from gpt2kit.engines.pytorch.pages import WORKING, PagedCache
 from gpt2kit.errors import ArgumentError, CheckpointError, check_integer
 from gpt2kit.modules import build_model
+from gpt2kit.system.devices import free_memory, gpu_has_bfloat16
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 HEAD_ROWS = 512  # predictions whose logits exist at one time
@@ -69,7 +69,7 @@ class TorchEngine:
             check_integer("vocabulary", vocabulary, 1)
         found: dict[int, Logits] = {}
         with WORKING, self._running(runs):
-            best = np.array([run.best for run in runs for _ in range(run.outputs)], np.int64)
+            best = np.array([run.top_k for run in runs for _ in range(run.outputs)], np.int64)
             for outputs, logits in self._predictions(runs):
                 logits = logits[:, :vocabulary]
                 narrow = (best[outputs] > 0) & (best[outputs] < logits.shape[1])

@@ -1,0 +1,1 @@
+"""Numba kernels. They know no model or engine."""
