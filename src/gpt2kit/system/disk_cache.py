@@ -6,6 +6,7 @@ import mmap
 import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +32,18 @@ def cache_folder() -> Path:
 
 def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
+
+
+@cache
+def source_digest(*globs: str) -> str:
+    """A digest that changes with any edit to the matching modules, so that a cache follows the code.
+
+    Args:
+        globs: Patterns relative to the package and without `.py`, such as `"kernels/*"`.
+    """
+    package = Path(__file__).parents[1]
+    paths = sorted(path for pattern in globs for path in package.glob(f"{pattern}.py"))
+    return digest(*(hashlib.sha256(path.read_bytes()).digest() for path in paths))
 
 
 def cached_arrays(key: str | None, build: Builder) -> Arrays:
