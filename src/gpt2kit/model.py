@@ -5,16 +5,21 @@ the ones before it; a last layer turns each vector into a score for every possib
 """
 
 import math
-import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from gpt2kit.checkpoints import Source, open_checkpoint
+from gpt2kit.checkpoints.instantiate import instantiate
 from gpt2kit.config import GPTConfig
 from gpt2kit.errors import ArgumentError
+
+# Queries, keys and values in, gathered values out: all [batch, heads, time, head_dim].
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class LayerNorm(nn.Module):
@@ -36,6 +41,8 @@ class MultiHeadAttention(nn.Module):
 
     `context_length` is taken as in the textbook's class, which sizes a stored mask with it.
     """
+
+    attend_override: Attend | None = None  # see GPTModel.override_attention
 
     def __init__(
         self,
@@ -61,7 +68,8 @@ class MultiHeadAttention(nn.Module):
         queries = self.split_heads(self.W_query(x))  # [batch, heads, time, head_dim]
         keys = self.split_heads(self.W_key(x))
         values = self.split_heads(self.W_value(x))
-        gathered = self.attend(queries, keys, values)  # [batch, heads, time, head_dim]
+        attend = self.attend_override or self.attend
+        gathered = attend(queries, keys, values)  # [batch, heads, time, head_dim]
         return self.out_proj(gathered.transpose(1, 2).flatten(2))  # [batch, time, d_out]
 
     @property
@@ -73,7 +81,7 @@ class MultiHeadAttention(nn.Module):
         return x.unflatten(-1, (self.num_heads, self.head_dim)).transpose(1, 2)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """Causal attention. Assign another function to `attend` to cache or record this step.
+        """Causal attention. Assign another function to `attend` to experiment with this step.
 
         PyTorch's fused call computes:
 
@@ -163,10 +171,28 @@ class GPTModel(nn.Module):
             positions = torch.arange(time, device=token_ids.device)
         return self.drop_emb(self.tok_emb(token_ids) + self.pos_emb(positions))
 
-    @classmethod
-    def from_pretrained(cls, source: str | os.PathLike[str] = "124M", **options: Any) -> "GPTModel":
-        """A size, Hub id, folder or file, as a model in eval mode. `options`: `n_heads`, `tokenizer`."""
-        from gpt2kit.checkpoints import open_checkpoint
-        from gpt2kit.modules import build_model
+    @property
+    def attention_layers(self) -> list[MultiHeadAttention]:
+        """Each block's attention, first to last."""
+        return [layer for layer in self.trf_blocks.modules() if isinstance(layer, MultiHeadAttention)]
 
-        return build_model(open_checkpoint(source, **options), cls)
+    @contextmanager
+    def override_attention(self, functions: Iterable[Attend]) -> Iterator[None]:
+        """Inside this `with`, each attention layer calls one of `functions` in place of its `attend`.
+
+        Attention is the only step in which tokens meet. So it is all that must change to add a
+        KV cache, to pack many texts into one row, or to record where each token looks.
+        """
+        layers = self.attention_layers
+        try:
+            for layer, function in zip(layers, functions, strict=True):
+                layer.attend_override = function
+            yield
+        finally:
+            for layer in layers:
+                layer.attend_override = None
+
+    @classmethod
+    def from_pretrained(cls, source: Source = "124M", **options: Any) -> Self:
+        """A size, Hub id, folder or file, as a model in eval mode. `options` are `open_checkpoint`'s."""
+        return instantiate(cls, open_checkpoint(source, **options))

@@ -1,72 +1,25 @@
 """Between a Checkpoint and a live PyTorch module."""
 
-from collections.abc import Callable
-from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from gpt2kit.checkpoints import Checkpoint, Source, use_tokenizer
 from gpt2kit.checkpoints.checkpoint import default_labels
+from gpt2kit.checkpoints.instantiate import instantiate, origin_of
 from gpt2kit.checkpoints.layouts import bare_name
 from gpt2kit.checkpoints.pickles import from_state_dict
 from gpt2kit.checkpoints.vocabulary import tokenizer_loader
 from gpt2kit.checkpoints.weights import Weights
 from gpt2kit.errors import ArgumentError, CheckpointError
 from gpt2kit.model import GPTModel
-from gpt2kit.system.memory import require_memory
 from gpt2kit.tokenizer import Tokenizer
 
-Model = TypeVar("Model", bound=GPTModel)
-_ORIGIN = "_origin"  # the attribute of a module that holds its Checkpoint, less the tensors
 
-
-class _SkipInitialisation(TorchFunctionMode):
-    """Even on the meta device, drawing random weights costs a second of imports."""
-
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if getattr(function, "__module__", None) == nn.init.__name__:
-            return kwargs["tensor"]
-        return function(*args, **kwargs or {})
-
-
-def build_model(checkpoint: Checkpoint, cls: type[Model] = GPTModel) -> Model:  # type: ignore[assignment]
-    """A float32 module on the CPU, in eval mode, that owns its weights and remembers its tokenizer."""
-    config = checkpoint.config
-    require_memory(4 * config.n_parameters, checkpoint.name)
-    with torch.device("meta"), _SkipInitialisation():
-        model = cls(config)
-    if any(
-        name not in checkpoint.tensors for name, _ in chain(model.named_parameters(), model.named_buffers())
-    ):
-        model = cls(config)  # a subclass has tensors of its own, which do need initialising
-    for name in checkpoint.tensors:
-        set_parameter(
-            model,
-            name,
-            nn.Parameter(as_tensor(checkpoint.tensors[name]).clone(memory_format=torch.contiguous_format)),
-        )
-    if config.tie_head:
-        model.out_head.weight = model.tok_emb.weight
-    origin = Checkpoint(checkpoint.name, checkpoint.format, config, {}, checkpoint.load_tokenizer)
-    origin.labels, origin.template = checkpoint.labels, checkpoint.template
-    setattr(model, _ORIGIN, origin)
-    return model.eval()
-
-
-def as_tensor(array: np.ndarray) -> torch.Tensor:
-    """Shares the array's memory where torch can."""
-    return torch.from_numpy(np.require(array, requirements=["WRITEABLE", "ALIGNED"]))
-
-
-def set_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-    owner, _, leaf = name.rpartition(".")
-    setattr(module.get_submodule(owner), leaf, parameter)
+def build_model(checkpoint: Checkpoint) -> GPTModel:
+    """The checkpoint as a float32 `GPTModel` on the CPU, in eval mode, with its own copy of the weights."""
+    return instantiate(GPTModel, checkpoint)
 
 
 def checkpoint_of(module: nn.Module, tokenizer: Source | Tokenizer | None = None) -> Checkpoint:
@@ -76,7 +29,7 @@ def checkpoint_of(module: nn.Module, tokenizer: Source | Tokenizer | None = None
     """
     if not isinstance(module, nn.Module):
         raise ArgumentError(f"a model is a source or a torch module, not {type(module).__name__}")
-    origin = next((getattr(part, _ORIGIN) for part in module.modules() if hasattr(part, _ORIGIN)), None)
+    origin = origin_of(module)
     name = origin.name if origin else type(module).__name__
     weights = Weights(from_state_dict(module.state_dict()), name)
     config, tensors = weights.assemble(

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import nn
 
+from gpt2kit.checkpoints.instantiate import as_tensor, set_parameter
 from gpt2kit.checkpoints.layouts import BOOK, COURSE, bare_name, find_layout
 from gpt2kit.checkpoints.stored import Floats
 from gpt2kit.errors import ArgumentError
 from gpt2kit.model import GPTModel
-from gpt2kit.modules import as_tensor, set_parameter
 from gpt2kit.textbook.params import weights_of
 
 
