@@ -1,7 +1,6 @@
 import sys
 from collections.abc import Collection
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
@@ -42,22 +41,22 @@ def classify(
 
     gpt2kit classify --file inbox.csv -m spam-model > labelled.csv
     """
-    from gpt2kit.data.tables import TABLE_SUFFIXES, read_lines, read_table
+    from gpt2kit.data.tables import is_table, read_lines, read_table
     from gpt2kit.data.text import read_text
 
     if (text is None) == (file is None) or (text_column and file is None):
         raise ArgumentError("give either a text, or --file (with --text-column if it needs one)")
     table = None
     if file is not None:
-        is_table = text_column or Path(file).suffix.lower() in TABLE_SUFFIXES
-        table = read_table(file, [text_column or "text", "label"]) if is_table else read_lines(file)
+        has_columns = text_column or is_table(file)
+        table = read_table(file, [text_column or "text", "label"]) if has_columns else read_lines(file)
     elif text == "-":
         text = read_text("-")
     classifier = gpt2kit.load_classifier(
         model, precision, device, engine, threads, n_heads=n_heads, tokenizer=tokenizer
     )
     if table:
-        column = table.column(text_column) if text_column else _text_column(table, classifier.labels)
+        column = table.text_column(text_column, exclude=_label_columns(table, classifier.labels))
         _label_rows(table, column, classifier, json)
         return
     prediction = classifier.predict(text or "")
@@ -69,20 +68,13 @@ def classify(
         print(f"Only the first {classifier.config.context_length} tokens were read.", file=sys.stderr)
 
 
-def _text_column(table: "Table", labels: Collection[str]) -> str:
-    """The one called text, or else the only one that does not hold labels."""
-    others = [
+def _label_columns(table: "Table", labels: Collection[str]) -> list[str]:
+    """The column called `label`, and any whose first rows hold only the classifier's labels."""
+    return [
         column
         for column in table.columns
-        if column != table.find("label")
-        and not all(table.text(row, column) in labels for row in table.rows[:20])
+        if column == table.find("label") or all(table.text(row, column) in labels for row in table.rows[:20])
     ]
-    if column := table.find("text") or (others[0] if len(others) == 1 else None):
-        return column
-    raise DataError(
-        f"cannot tell which column of {table.name} has the texts "
-        f"({table.describe_columns()}): pass --text-column"
-    )
 
 
 def _print_prediction(prediction: "Prediction") -> None:

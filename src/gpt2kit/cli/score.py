@@ -1,5 +1,4 @@
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
@@ -46,7 +45,7 @@ def score(
     gpt2kit score sentences.csv --text-column sentence --words > surprisal.csv
     """
     from gpt2kit.cli import score_output as output
-    from gpt2kit.data.tables import TABLE_SUFFIXES, read_lines
+    from gpt2kit.data.tables import is_table, read_lines, read_table
     from gpt2kit.data.text import name_of, read_text
     from gpt2kit.scoring import score_each
 
@@ -55,16 +54,20 @@ def score(
     if lines and text_column:
         raise ArgumentError("--lines is for a text file and --text-column for a table: choose one")
     table, column = None, ""
-    if lines or text_column or Path(file).suffix.lower() in TABLE_SUFFIXES:
+    if lines or text_column or is_table(file):
         if context:
             raise ArgumentError("rows are scored each on its own: put --context's text in the rows instead")
-        table, column = (read_lines(file), "text") if lines else _read_rows(file, text_column)
+        table = read_lines(file) if lines else read_table(file, [text_column or "text"])
+        column = table.text_column(text_column)
+        if table.has_header and column != table.find("text") and (text_column or "1").isdigit():
+            print(f"The first row is taken as a header: {table.describe_columns()}", file=sys.stderr)
         texts = [table.text(row, column).strip() for row in table.rows]
     else:
         texts = [read_text(file)]
     filled = [text for text in texts if text.strip()]
     if not filled:
-        raise DataError(f"nothing to score: {name_of(file)} has no text" + f" in {column!r}" * bool(table))
+        where = f" in {column!r}" if table else ""
+        raise DataError(f"nothing to score: {name_of(file)} has no text{where}")
     if count := sum(text.count("\xa0") for text in filled):
         # They look like spaces, but are other tokens and far more surprising.
         print(f"No-break spaces ({count:,}) are scored as they are, not as plain spaces", file=sys.stderr)
@@ -83,20 +86,6 @@ def score(
         _report_skipped(table, [row.line for row, text in zip(table.rows, texts, strict=True) if not text])
     else:
         output.write_text(texts[0], whole, lm.tokenizer, words=words, tokens=tokens, json=json)
-
-
-def _read_rows(file: str, text_column: str | None) -> tuple["Table", str]:
-    from gpt2kit.data.tables import read_table
-
-    table = read_table(file, [text_column or "text"])
-    if text_column and text_column.isdigit() and table.has_header:
-        print(f"The first row is taken as a header: {table.describe_columns()}", file=sys.stderr)
-    if text_column:
-        return table, table.column(text_column)
-    column = "1" if table.columns == ["1"] else table.find("text")
-    if column is None:
-        raise DataError(f"{table.name} is a table and {table.describe_columns()}: pass one as --text-column")
-    return table, column
 
 
 def _document_start(tokenizer: "Tokenizer") -> str:

@@ -25,7 +25,7 @@ def read_passages(source: Source, limit: int | None = None) -> list[tuple[str, s
     if limit is not None:
         check_integer("limit", limit, 1)
     table = read_table(source, ["text"])
-    column = table.column("text")
+    column = table.text_column()
     pairs = []
     for row in table.rows[:limit]:
         text = table.text(row, column, required=True).rstrip()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 from gpt2kit.engines.protocol import Engine
 from gpt2kit.errors import ArgumentError
@@ -12,13 +12,21 @@ from gpt2kit.scoring.words import boundary_groups, score_words
 from gpt2kit.tokenizer import Tokenizer
 
 
+class ScoreOptions(TypedDict, total=False):
+    """The keyword arguments of `score_each`."""
+
+    words: bool
+    special: bool
+    progress: Progress | None
+
+
 def score(
     engine: Engine,
     tokenizer: Tokenizer,
     text: str | Iterable[str],
     context: str | Iterable[str] = "",
     stride: int | None = None,
-    **options: Any,
+    **options: Unpack[ScoreOptions],
 ) -> Score | list[Score]:
     """A text's `Score`, or a list of them for a list of texts. The options are `score_each`'s."""
     scores = list(score_each(engine, tokenizer, _strings("text", text), context, stride, **options))

@@ -11,11 +11,16 @@ from gpt2kit.data.tables.writing import CsvWriter
 from gpt2kit.data.text import Source, name_of, read_text
 from gpt2kit.errors import DataError
 
-__all__ = ["TABLE_SUFFIXES", "CsvWriter", "Row", "Table", "read_lines", "read_table"]
+__all__ = ["TABLE_SUFFIXES", "CsvWriter", "Row", "Table", "is_table", "read_lines", "read_table"]
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 TABLE_SUFFIXES = (".csv", ".tsv", *_JSON_SUFFIXES)
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+
+
+def is_table(source: Source) -> bool:
+    """Whether a file's name says that it is a table."""
+    return Path(source).suffix.lower() in TABLE_SUFFIXES
 
 
 def read_table(source: Source, expected: Collection[str] = ()) -> Table:

@@ -2,6 +2,7 @@
 
 import json
 import unicodedata
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,7 +42,25 @@ class Table:
             raise DataError(f"{self.name} has no column {name!r}: {self.describe_columns()}")
         return column
 
+    def text_column(self, name: str | None = None, exclude: Collection[str] = ()) -> str:
+        """Choose the column that holds the texts.
+
+        Args:
+            name: The user's choice, by name or number.
+            exclude: Columns known to hold something else, such as labels.
+
+        Returns:
+            The named column, or else the one called `text`, or else the only one that is not excluded.
+        """
+        if name:
+            return self.column(name)
+        others = [column for column in self.columns if column not in exclude]
+        if column := self.find("text") or (others[0] if len(others) == 1 else None):
+            return column
+        raise DataError(f"{self.name} is a table and {self.describe_columns()}: pass one as --text-column")
+
     def describe_columns(self) -> str:
+        """The columns, as a clause for an error message."""
         if not self.has_header:
             return f"it has no header, so its columns go by number, from 1 to {len(self.columns)}"
         names = ", ".join(repr(column[:40]) for column in self.columns[:30])
