@@ -41,7 +41,7 @@ def serve(
     from gpt2kit.engines import create_engine
     from gpt2kit.language_model import LanguageModel
     from gpt2kit.server import Access, Limits, create_app, listening
-    from gpt2kit.server.guard import KEY_VARIABLE
+    from gpt2kit.server.access import KEY_VARIABLE
 
     key = os.environ.get(KEY_VARIABLE, "").strip() or None
     own_names = [host, socket.gethostname()] if key else [host]
@@ -51,11 +51,8 @@ def serve(
         checkpoint = open_checkpoint(model, n_heads=n_heads, tokenizer=tokenizer)
         kind = Classifier if checkpoint.config.n_labels else LanguageModel
         loaded = kind(checkpoint, create_engine(checkpoint, precision, device, engine, threads))
-        server = listening.stopped_by_sigterm(create_app(loaded, name, access, limits))
+        server = listening.main_thread_server(create_app(loaded, name, access, limits))
         url = listening.url_of(listener)
-        print(
-            f"Serving {model}. Playground: {url}  API: {url}/v1  (Ctrl-C stops it)",
-            file=sys.stderr,
-            flush=True,
-        )
+        greeting = f"Serving {model}. Playground: {url}  API: {url}/v1  (Ctrl-C stops it)"
+        print(greeting, file=sys.stderr, flush=True)
         server.run([listener])

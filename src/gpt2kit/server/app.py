@@ -10,15 +10,14 @@ from starlette.exceptions import HTTPException
 
 from gpt2kit.classifier import Classifier
 from gpt2kit.language_model import LanguageModel
-from gpt2kit.server.card import ModelCard
-from gpt2kit.server.classification import Classification
-from gpt2kit.server.completions import Completions
+from gpt2kit.server.access import Access, AccessMiddleware
+from gpt2kit.server.classification import ClassificationEndpoint
+from gpt2kit.server.completions import CompletionsEndpoint
 from gpt2kit.server.encoding import json_response
 from gpt2kit.server.errors import ApiError, quoted
-from gpt2kit.server.exchange import Exchange
-from gpt2kit.server.guard import Access, Guard
-from gpt2kit.server.limits import Limits, Places
-from gpt2kit.server.schema import ClassifyBody, CompletionBody
+from gpt2kit.server.limits import AdmissionControl, Limits
+from gpt2kit.server.model_card import ModelCard
+from gpt2kit.server.responder import Responder
 
 # Named here because the system's table of file types can be wrong, as it often is on Windows.
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
@@ -35,29 +34,41 @@ def create_app(
     access: Access | None = None,
     limits: Limits | None = None,
 ) -> FastAPI:
-    """An ASGI application for one process. The model is run once here, so no request waits for a compiler."""
+    """Make an ASGI application that serves one model, for one process.
+
+    The model is warmed up here, so that no request waits for a compiler.
+
+    Args:
+        model: What `gpt2kit.load` or `gpt2kit.load_classifier` gave.
+        name: The model's name in the API. Default: its size, its Hub id, or the last part of its path.
+        access: The API key and the allowed host names. Default: no key, and loopback names only.
+        limits: How much a request may ask for. Default: `Limits()`.
+
+    Returns:
+        The application. It needs the ASGI lifespan events.
+    """
     limits = limits or Limits()
-    card, places, pages = ModelCard(model.checkpoint, name), Places(limits), _playground()
-    service: Any
+    card = ModelCard(model.checkpoint, name)
+    admission = AdmissionControl(limits)
+    pages = _playground()
+    endpoint: Any
     if isinstance(model, LanguageModel):
-        service = Completions(model, card.name, limits, places)
-        endpoint, parse, started = "/v1/completions", CompletionBody.parse, service.scheduler.started
+        endpoint = CompletionsEndpoint(model, card.name, limits, admission)
     else:
-        service = Classification(model, card.name, places)
-        endpoint, parse, started = "/v1/classify", ClassifyBody.parse, nullcontext  # type: ignore[assignment]
+        endpoint = ClassificationEndpoint(model, card.name, admission)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        with started():
+        with endpoint.thread.started() if isinstance(model, LanguageModel) else nullcontext():
             yield
 
-    async def handle(data: bytes, exchange: Exchange) -> None:
-        body = parse(data)
+    async def handle(data: bytes, responder: Responder) -> None:
+        body = endpoint.schema.parse(data)
         card.check(body.model)
-        await service.answer(body, exchange)
+        await endpoint.answer(body, responder)
 
     async def answer(_: Request) -> Response:
-        return Exchange(handle, limits)
+        return Responder(handle, limits)
 
     async def list_models(_: Request) -> Response:
         return json_response({"object": "list", "data": [card.body]})
@@ -67,7 +78,7 @@ def create_app(
         return json_response(card.body)
 
     async def health(_: Request) -> Response:
-        return json_response({"status": "ok", "queue": places.taken})
+        return json_response({"status": "ok", "queue": admission.queued})
 
     async def show_page(request: Request) -> Response:
         content, kind = pages[request.scope["path"]]
@@ -76,21 +87,20 @@ def create_app(
     async def refuse(request: Request, error: Any) -> Response:
         if isinstance(error, HTTPException):
             asked = quoted(f"{request.method} {request.scope['path']}")
-            message = f"there is no {asked}: {card.name} answers POST {endpoint}"
+            message = f"there is no {asked}: {card.name} answers POST {endpoint.path}"
             error = ApiError(error.status_code, message, headers=error.headers)
         return error.response()
 
     # No /docs, whose pages load scripts from other sites.
-    app = FastAPI(
-        lifespan=lifespan, openapi_url=None, exception_handlers={ApiError: refuse, HTTPException: refuse}
-    )
-    app.add_route(endpoint, answer, ["POST"])
+    handlers: dict[Any, Any] = {ApiError: refuse, HTTPException: refuse}
+    app = FastAPI(lifespan=lifespan, openapi_url=None, exception_handlers=handlers)
+    app.add_route(endpoint.path, answer, ["POST"])
     app.add_route("/v1/models", list_models)
     app.add_route("/v1/models/{name:path}", show_model)
     app.add_route("/health", health)
     for path in pages:
         app.add_route(path, show_page)
-    app.add_middleware(Guard, access=access or Access(), public_paths={"/health", *pages})
+    app.add_middleware(AccessMiddleware, access=access or Access(), public_paths={"/health", *pages})
     return app
 
 

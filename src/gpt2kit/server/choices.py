@@ -4,7 +4,7 @@ from typing import Any
 
 from gpt2kit.generation.sequence import Logprob
 from gpt2kit.generation.text import TextStream
-from gpt2kit.server.generation_thread import Update
+from gpt2kit.server.generation_thread import Delta
 from gpt2kit.server.schema import CompletionBody
 from gpt2kit.tokenizer import Tokenizer
 
@@ -26,43 +26,48 @@ class TokenNames(dict[int, str]):
         return self[token]
 
 
-class ChoiceWriter:
-    """Turns one choice's updates, in order, into parts that join to the whole choice."""
+class ChoiceFormatter:
+    """Turns one choice's deltas, in order, into parts that join to the whole choice."""
 
     def __init__(self, prompt: list[int], body: CompletionBody, names: TokenNames) -> None:
-        self._prompt, self._body, self._names = prompt, body, names
+        self._prompt = prompt
+        self._body = body
+        self._names = names
         self._is_first = True
-        self._text, self._offset = TextStream(()), 0
+        self._text = TextStream(())
+        self._offset = 0
 
-    def write(self, update: Update) -> dict[str, Any]:
-        body, is_first, self._is_first = self._body, self._is_first, False
+    def format(self, delta: Delta) -> dict[str, Any]:
+        """The entry of `choices` that carries `delta`."""
         choice: dict[str, Any] = {
-            "text": update.text,
-            "index": update.choice,
+            "text": delta.text,
+            "index": delta.choice,
             "logprobs": None,
-            "finish_reason": update.finish_reason,
+            "finish_reason": delta.finish_reason,
         }
-        if body.echo and is_first:
-            choice["text"] = self._names.tokenizer.decode(self._prompt) + update.text
-        if body.logprobs is not None:
-            choice["logprobs"] = self._logprobs(update, is_first)
-        if body.return_token_ids:
-            choice["token_ids"] = update.tokens
-            if is_first:
+        if self._body.echo and self._is_first:
+            choice["text"] = self._names.tokenizer.decode(self._prompt) + delta.text
+        if self._body.logprobs is not None:
+            choice["logprobs"] = self._logprobs(delta)
+        if self._body.return_token_ids:
+            choice["token_ids"] = delta.tokens
+            if self._is_first:
                 choice["prompt_token_ids"] = self._prompt
+        self._is_first = False
         return choice
 
-    def _logprobs(self, update: Update, is_first: bool) -> dict[str, list[Any]]:
-        entries: list[Logprob | None] = list(update.logprobs)
-        tokens, offsets = [entry.token for entry in update.logprobs], []
-        if is_first:
-            offsets = self._offsets(self._prompt)
+    def _logprobs(self, delta: Delta) -> dict[str, list[Any]]:
+        entries: list[Logprob | None] = list(delta.logprobs)
+        tokens = [entry.token for entry in delta.logprobs]
+        prompt_offsets = []
+        if self._is_first:
+            prompt_offsets = self._offsets(self._prompt)
             self._offset += len(self._text.feed(b"", final=True))
-        if is_first and self._body.echo:
-            entries = [None, *(update.prompt_logprobs or ()), *entries]  # nothing predicts the first token
-            tokens, offsets = self._prompt + tokens, offsets + self._offsets(tokens)
-        else:
-            offsets = self._offsets(tokens)
+        offsets = self._offsets(tokens)
+        if self._is_first and self._body.echo:
+            entries = [None, *(delta.prompt_logprobs or ()), *entries]  # nothing predicts the first token
+            tokens = self._prompt + tokens
+            offsets = prompt_offsets + offsets
 
         names = self._names
         # The token itself comes last, so that it has the very number that `token_logprobs` has.

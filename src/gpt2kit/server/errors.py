@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from starlette.responses import Response
@@ -13,24 +14,22 @@ _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_err
 _log = logging.getLogger("gpt2kit.server")
 
 
+@dataclass(eq=False)
 class ApiError(Error):
-    def __init__(
-        self,
-        status: int,
-        message: str,
-        param: str | None = None,
-        code: str | None = None,
-        headers: Mapping[str, str] | None = None,
-    ) -> None:
-        super().__init__(message)
-        self.status, self.headers = status, headers
-        kind = _TYPES.get(status, "invalid_request_error")
-        self.body: dict[str, Any] = {
-            "error": {"message": message, "type": kind, "param": param, "code": code}
-        }
+    """An HTTP status, and the fields of OpenAI's error object. `param` names the field at fault."""
+
+    status: int
+    message: str
+    param: str | None = None
+    code: str | None = None
+    headers: Mapping[str, str] | None = None
+
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
     def response(self) -> Response:
-        return json_response(self.body, self.status, self.headers)
+        return json_response(self.body(), self.status, self.headers)
 
 
 def as_api_error(error: Exception) -> ApiError:

@@ -1,4 +1,4 @@
-"""The thread that owns the batch, and what passes between it and the event loop."""
+"""Continuous batching for the server: one thread steps the scheduler, and requests come and go by queue."""
 
 import asyncio
 import queue
@@ -14,14 +14,16 @@ from gpt2kit.generation.scheduler import Scheduler
 from gpt2kit.generation.sequence import Logprob, Sequence
 from gpt2kit.generation.speculative import SpeculativeDecoder
 
-_PROMPT_ROWS = 128  # of prompts in one step, so that running streams keep their pace
-# Waking the event loop and the client takes a core from the engine, so tokens travel in bunches.
-# The more streams there are, the more a bunch costs, and the longer the gap to the next.
-_LEAST_GAP, _GAP_PER_STREAM, _MOST_GAP = 0.04, 0.008, 0.2  # seconds
+_PREFILL_CHUNK = 128  # prompt tokens in one step, so that running streams keep their pace
+# Waking the event loop and the client takes a core from the engine, so tokens are flushed in groups.
+# The more streams there are, the more a flush costs, and the longer the interval to the next.
+_MIN_FLUSH_SECONDS = 0.04
+_MAX_FLUSH_SECONDS = 0.2
+_FLUSH_SECONDS_PER_STREAM = 0.008
 
 
-class Update(NamedTuple):
-    """What one choice has gained since its last update."""
+class Delta(NamedTuple):
+    """What one choice has gained since its last delta."""
 
     choice: int
     text: str
@@ -32,135 +34,137 @@ class Update(NamedTuple):
 
 
 @dataclass(eq=False)
-class Job:
-    """One request. Each of `starts` makes a choice's sequence afresh, the same every time."""
+class GenerationRequest:
+    """Each of `factories` makes one choice's sequence afresh, the same every time."""
 
-    starts: list[Callable[[], Sequence]]
-    streams: bool  # if not, a choice has one update, when it has finished
-    news: asyncio.Queue[list[Update] | Exception] = field(default_factory=asyncio.Queue)
+    factories: list[Callable[[], Sequence]]
+    stream: bool  # if not, a choice has one delta, when it has finished
+    outputs: asyncio.Queue[list[Delta] | Exception] = field(default_factory=asyncio.Queue)
 
 
 @dataclass(eq=False)
 class _Choice:
-    job: Job
+    request: GenerationRequest
     index: int
-    batch: Scheduler
-    sent: int = 0  # pieces
+    scheduler: Scheduler
+    sent: int = 0  # tokens
 
 
 class GenerationThread:
+    """Runs all requests in one batch. Its methods are for the event loop."""
+
     def __init__(self, decoder: SpeculativeDecoder) -> None:
-        self._decoder = decoder
-        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._new_scheduler = partial(Scheduler, decoder, _PREFILL_CHUNK)
+        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         # The rest is the thread's alone, once it has started.
-        self._batch = Scheduler(decoder, prompt_rows=_PROMPT_ROWS)
+        self._scheduler = self._new_scheduler()
         self._retries: list[Scheduler] = []
         self._choices: dict[Sequence, _Choice] = {}
-        self._next_send = 0.0
+        self._next_flush = 0.0
 
-    def rehearse(self, sequences: Iterable[Sequence]) -> None:
-        """Runs each to its end, before the thread starts."""
+    def warm_up(self, sequences: Iterable[Sequence]) -> None:
+        """Runs each sequence to its end, before the thread starts."""
         for sequence in sequences:
-            self._batch.add(sequence)
-            while self._batch:
-                self._batch.step()
+            self._scheduler.add(sequence)
+            while self._scheduler:
+                self._scheduler.step()
 
     @contextmanager
     def started(self) -> Iterator[None]:
+        """Runs the thread until the block is left."""
         self._loop = asyncio.get_running_loop()
-        thread = threading.Thread(target=self._work, name="gpt2kit-batch", daemon=True)
+        thread = threading.Thread(target=self._run, name="gpt2kit-generation", daemon=True)
         thread.start()
         try:
             yield
         finally:
-            self._inbox.put(None)
+            self._commands.put(None)
             thread.join()
 
     @contextmanager
-    def running(self, job: Job) -> Iterator[None]:
-        """On leaving, whatever is left of the job leaves the batch."""
-        self._inbox.put(partial(self._add, job))
+    def running(self, request: GenerationRequest) -> Iterator[None]:
+        """Adds the request to the batch. Leaving the block cancels whatever is left of it."""
+        self._commands.put(partial(self._add, request))
         try:
             yield
         finally:
-            self._inbox.put(partial(self._cancel, job))
+            self._commands.put(partial(self._cancel, request))
 
-    def _work(self) -> None:
+    def _run(self) -> None:
         while True:
-            while not self._choices or not self._inbox.empty():
-                if (command := self._inbox.get()) is None:
+            while not self._choices or not self._commands.empty():
+                if (command := self._commands.get()) is None:
                     return
                 command()
-            self._retries = [batch for batch in self._retries if batch]
-            for batch in self._retries or [self._batch]:
+            self._retries = [scheduler for scheduler in self._retries if scheduler]
+            for scheduler in self._retries or [self._scheduler]:
                 try:
-                    self._send(batch.step())
+                    self._flush(scheduler.step())
                 except Exception as error:
-                    self._recover(batch, error)
+                    self._recover(scheduler, error)
 
-    def _add(self, job: Job) -> None:
-        for index in range(len(job.starts)):
-            self._start(_Choice(job, index, self._batch))
+    def _add(self, request: GenerationRequest) -> None:
+        for index in range(len(request.factories)):
+            self._start(_Choice(request, index, self._scheduler))
 
     def _start(self, choice: _Choice) -> None:
-        sequence = choice.job.starts[choice.index]()
+        sequence = choice.request.factories[choice.index]()
         self._choices[sequence] = choice
-        choice.batch.add(sequence)
+        choice.scheduler.add(sequence)
 
-    def _cancel(self, job: Job) -> None:
-        for sequence in [sequence for sequence, choice in self._choices.items() if choice.job is job]:
-            self._choices.pop(sequence).batch.cancel(sequence)
+    def _cancel(self, request: GenerationRequest) -> None:
+        for sequence in [sequence for sequence, choice in self._choices.items() if choice.request is request]:
+            self._choices.pop(sequence).scheduler.cancel(sequence)
 
-    def _recover(self, batch: Scheduler, error: Exception) -> None:
+    def _recover(self, scheduler: Scheduler, error: Exception) -> None:
         """A failed step does not say whose fault it was, so its sequences start again, each alone.
 
         They repeat themselves token for token, and only the one that fails by itself gets the error.
         """
-        suspects = list(batch.running or batch.waiting)
-        jobs = {self._choices[sequence].job for sequence in suspects}
-        if len(jobs) == 1:
-            (job,) = jobs
-            self._cancel(job)
-            self._loop.call_soon_threadsafe(job.news.put_nowait, error)
+        suspects = list(scheduler.running or scheduler.waiting)
+        requests = {self._choices[sequence].request for sequence in suspects}
+        if len(requests) == 1:
+            (request,) = requests
+            self._cancel(request)
+            self._loop.call_soon_threadsafe(request.outputs.put_nowait, error)
             return
         for sequence in suspects:
-            batch.cancel(sequence)
+            scheduler.cancel(sequence)
             choice = self._choices.pop(sequence)
-            choice.batch = Scheduler(self._decoder, prompt_rows=_PROMPT_ROWS)
-            self._retries.append(choice.batch)
+            choice.scheduler = self._new_scheduler()
+            self._retries.append(choice.scheduler)
             self._start(choice)
 
-    def _send(self, advanced: list[Sequence]) -> None:
-        """First and last tokens go at once; the others wait for the next bunch."""
-        is_due = (now := monotonic()) >= self._next_send
+    def _flush(self, advanced: list[Sequence]) -> None:
+        """A choice's first and last tokens go at once; the others wait until a flush is due."""
+        is_due = monotonic() >= self._next_flush
         if is_due:
-            self._next_send = now + min(max(_LEAST_GAP, _GAP_PER_STREAM * len(advanced)), _MOST_GAP)
-        news: dict[Job, list[Update]] = {}
+            interval = max(_MIN_FLUSH_SECONDS, _FLUSH_SECONDS_PER_STREAM * len(advanced))
+            self._next_flush = monotonic() + min(interval, _MAX_FLUSH_SECONDS)
+        deltas: dict[GenerationRequest, list[Delta]] = {}
         for sequence in advanced:
             choice = self._choices[sequence]
+            has_unsent = choice.request.stream and len(sequence.pieces) > choice.sent
+            if sequence.finish_reason or (has_unsent and (is_due or not choice.sent)):
+                deltas.setdefault(choice.request, []).append(_delta(sequence, choice))
+                choice.sent = len(sequence.pieces)
             if sequence.finish_reason:
                 del self._choices[sequence]
-            elif not (
-                choice.job.streams and (is_due or not choice.sent) and len(sequence.pieces) > choice.sent
-            ):
-                continue
-            news.setdefault(choice.job, []).append(_update(sequence, choice))
-            choice.sent = len(sequence.pieces)
-        if news:
-            self._loop.call_soon_threadsafe(_deliver, news)
+        if deltas:
+            self._loop.call_soon_threadsafe(_deliver, deltas)
 
 
-def _update(sequence: Sequence, choice: _Choice) -> Update:
-    return Update(
-        choice.index,
-        "".join(sequence.pieces[choice.sent :]),
-        sequence.tokens[sequence.prompt_length + choice.sent :].tolist(),
-        sequence.logprobs[choice.sent :],
-        sequence.prompt_logprobs,
-        sequence.finish_reason,
+def _delta(sequence: Sequence, choice: _Choice) -> Delta:
+    return Delta(
+        choice=choice.index,
+        text="".join(sequence.pieces[choice.sent :]),
+        tokens=sequence.tokens[sequence.prompt_length + choice.sent :].tolist(),
+        logprobs=sequence.logprobs[choice.sent :],
+        prompt_logprobs=sequence.prompt_logprobs,
+        finish_reason=sequence.finish_reason,
     )
 
 
-def _deliver(news: dict[Job, list[Update]]) -> None:
-    for job, updates in news.items():
-        job.news.put_nowait(updates)
+def _deliver(deltas: dict[GenerationRequest, list[Delta]]) -> None:
+    for request, own in deltas.items():
+        request.outputs.put_nowait(own)

@@ -27,23 +27,24 @@ def check_limit(count: int, limit: int, what: str, param: str) -> None:
         raise ApiError(400, f"{what} is over the limit of {limit:,}: ask for fewer", param)
 
 
-class Places:
-    """The queue's length. Only the event loop touches it."""
+class AdmissionControl:
+    """Counts the choices that are running or waiting, and refuses more than fit. For the event loop only."""
 
     def __init__(self, limits: Limits) -> None:
-        self._limits, self.taken = limits, 0
+        self._limits = limits
+        self.queued = 0
 
     @contextmanager
-    def hold(self, count: int, what: str, param: str) -> Iterator[None]:
+    def admit(self, count: int, what: str, param: str) -> Iterator[None]:
+        """Counts `count` choices while the block runs. A refusal calls them `what`, and blames `param`."""
+        limit = self._limits.max_queue
         # A request that is larger than the whole queue would be told to retry for ever.
-        check_limit(count, min(self._limits.max_choices, self._limits.max_queue), what, param)
-        if self.taken + count > self._limits.max_queue:
-            message = (
-                f"the queue of {self._limits.max_queue:,} has no room for this request: try again shortly"
-            )
+        check_limit(count, min(self._limits.max_choices, limit), what, param)
+        if self.queued + count > limit:
+            message = f"the queue of {limit:,} has no room for this request: try again shortly"
             raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
-        self.taken += count
+        self.queued += count
         try:
             yield
         finally:
-            self.taken -= count
+            self.queued -= count

@@ -5,12 +5,13 @@ import gc
 import signal
 import socket
 from ipaddress import ip_address
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from gpt2kit.errors import ArgumentError, check_integer
-from gpt2kit.server.guard import KEY_VARIABLE, Access
+from gpt2kit.server.access import KEY_VARIABLE, Access
 
 _BACKLOG = 2048
 
@@ -31,9 +32,8 @@ def listen(host: str, port: int, access: Access) -> socket.socket:
         if error.errno == errno.EADDRINUSE:
             raise ArgumentError(f"port {port} is in use: choose another with --port") from None
         reason = error.strerror.partition(" (")[0] if error.strerror else error
-        raise ArgumentError(
-            f"cannot listen on {host} port {port} ({reason}): check --host and --port"
-        ) from None
+        message = f"cannot listen on {host} port {port} ({reason}): check --host and --port"
+        raise ArgumentError(message) from None
     # Connections inherit this. asyncio sets it only on sockets of its own making.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
@@ -47,20 +47,12 @@ def url_of(listener: socket.socket) -> str:
 
 
 def http_server(app: ASGIApp) -> uvicorn.Server:
-    # No access log: a URL can hold a prompt.
-    settings = uvicorn.Config(
-        app,
-        lifespan="on",
-        ws="none",
-        log_level="warning",
-        access_log=False,
-        server_header=False,
-        backlog=_BACKLOG,
-    )
-    return uvicorn.Server(settings)
+    quiet: dict[str, Any] = {"log_level": "warning", "access_log": False}  # a URL can hold a prompt
+    config = uvicorn.Config(app, lifespan="on", ws="none", server_header=False, backlog=_BACKLOG, **quiet)
+    return uvicorn.Server(config)
 
 
-def stopped_by_sigterm(app: ASGIApp) -> uvicorn.Server:
+def main_thread_server(app: ASGIApp) -> uvicorn.Server:
     """A server for the main thread. On SIGTERM it finishes the requests in flight, and `run` returns."""
     server = http_server(app)
     # uvicorn raises the signal again once it has shut down, which would end the process as a failure.

@@ -10,7 +10,7 @@ from gpt2kit.generation.options import Options
 from gpt2kit.server.errors import ApiError, quoted
 
 _Item = TypeVar("_Item")
-_Some = Annotated[list[_Item], Field(min_length=1, fail_fast=True)]
+_NonEmpty = Annotated[list[_Item], Field(min_length=1, fail_fast=True)]
 _TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 _SAME_AS_OPTIONS = {
     *("temperature", "top_k", "top_p", "min_p", "frequency_penalty", "presence_penalty"),
@@ -22,16 +22,16 @@ def _number(default: float | None, low: int, high: int) -> Any:
     return Field(default, ge=low, le=high, description=f"a number from {low} to {high}")
 
 
-def _whole(default: int | None, low: int, high: int | None = None) -> Any:
+def _integer(default: int | None, low: int, high: int | None = None) -> Any:
     span = f"of at least {low}" if high is None else f"from {low} to {high}"
     return Field(default, ge=low, le=high, description=f"a whole number {span}")
 
 
-def _switch() -> Any:
+def _boolean() -> Any:
     return Field(False, description="true or false")
 
 
-def _text() -> Any:
+def _string() -> Any:
     return Field("", description="a string")
 
 
@@ -40,8 +40,8 @@ class _Strict(BaseModel):
 
 
 class Body(_Strict):
-    model: str = _text()
-    user: str = _text()  # changes no answer
+    model: str = _string()
+    user: str = _string()  # changes no answer
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
@@ -75,11 +75,11 @@ class StreamOptions(_Strict):
 
 
 class CompletionBody(Body):
-    prompt: str | _Some[str] | _Some[int] | _Some[_Some[int]] | None = Field(
+    prompt: str | _NonEmpty[str] | _NonEmpty[int] | _NonEmpty[_NonEmpty[int]] | None = Field(
         description="a string, or a non-empty list of strings, of token ids or of lists of token ids"
     )
-    max_tokens: int = _whole(16, 0)
-    n: int = _whole(1, 1)
+    max_tokens: int = _integer(16, 0)
+    n: int = _integer(1, 1)
     temperature: float = _number(1, 0, 2)
     top_p: float = _number(1, 0, 1)
     frequency_penalty: float = _number(0, -2, 2)
@@ -87,27 +87,27 @@ class CompletionBody(Body):
     logit_bias: dict[_TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field(
         {}, description="an object from token ids to numbers from -100 to 100"
     )
-    seed: int | None = _whole(None, -(2**63), 2**63 - 1)
+    seed: int | None = _integer(None, -(2**63), 2**63 - 1)
     stop: str | Annotated[list[str], Field(max_length=16)] | None = Field(
         None, description="a string or a list of at most 16"
     )
-    echo: bool = _switch()
-    logprobs: int | None = _whole(None, 0, 20)
-    stream: bool = _switch()
+    echo: bool = _boolean()
+    logprobs: int | None = _integer(None, 0, 20)
+    stream: bool = _boolean()
     stream_options: StreamOptions | None = Field(
         None, description='an object such as {"include_usage": true}'
     )
-    best_of: int = _whole(1, 0)
-    suffix: str = _text()
+    best_of: int = _integer(1, 0)
+    suffix: str = _string()
 
     # gpt2kit's own
-    top_k: int | None = _whole(None, 1)
+    top_k: int | None = _integer(None, 1)
     min_p: float | None = _number(None, 0, 1)
-    ignore_eos: bool = _switch()
-    truncate: bool = _switch()
-    raw: bool = _switch()
-    input: str = _text()
-    return_token_ids: bool = _switch()
+    ignore_eos: bool = _boolean()
+    truncate: bool = _boolean()
+    raw: bool = _boolean()
+    input: str = _string()
+    return_token_ids: bool = _boolean()
 
     def prompts(self) -> list[Any]:
         prompt = self.prompt or ""
@@ -127,4 +127,4 @@ class CompletionBody(Body):
 
 
 class ClassifyBody(Body):
-    input: str | _Some[str] = Field(description="a string or a list of one or more")
+    input: str | _NonEmpty[str] = Field(description="a string or a list of one or more")

@@ -19,22 +19,25 @@ _EVENT_HEADERS = [
 ]
 
 
-class Exchange(Response):
+class Responder(Response):
     """Runs `handle` on the body, and cancels it if the connection drops."""
 
-    def __init__(self, handle: Callable[[bytes, "Exchange"], Awaitable[None]], limits: Limits) -> None:
+    def __init__(self, handle: Callable[[bytes, "Responder"], Awaitable[None]], limits: Limits) -> None:
         super().__init__()
-        self._handle, self._limits, self._is_streaming = handle, limits, False
+        self._handle = handle
+        self._limits = limits
+        self._is_streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._scope, self._receive, self._send = scope, receive, send
+        self._send = send
+        self._respond = lambda response: response(scope, receive, send)
         try:
             body = await self._read_body(Request(scope, receive))
         except ClientDisconnect:
             return
         async with asyncio.TaskGroup() as tasks:
             work = tasks.create_task(self._work(body))
-            watch = tasks.create_task(self._disconnection())
+            watch = tasks.create_task(_disconnection(receive))
             work.add_done_callback(lambda _: watch.cancel())
             watch.add_done_callback(lambda _: work.cancel())
 
@@ -44,7 +47,7 @@ class Exchange(Response):
             response = await asyncio.to_thread(lambda: json_response(build()))
         else:
             response = json_response(build())
-        await response(self._scope, self._receive, self._send)
+        await self._respond(response)
 
     async def send_events(self, events: bytes, is_last: bool) -> None:
         if not self._is_streaming:  # not before now, so that an early failure still has its own status
@@ -56,7 +59,8 @@ class Exchange(Response):
         # A page on another site can post forms and plain text without asking first, but not JSON.
         if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise ApiError(415, "the body must be JSON: send the header Content-Type: application/json")
-        body, seconds = bytearray(), self._limits.max_body_seconds
+        body = bytearray()
+        seconds = self._limits.max_body_seconds
         self._check_size(int(request.headers.get("content-length", 0)))
         try:
             async with asyncio.timeout(seconds):
@@ -79,10 +83,11 @@ class Exchange(Response):
             failure = as_api_error(error)
             failure.__traceback__ = failure.__context__ = None  # a cycle through them would keep the body
             if self._is_streaming:
-                await self.send_events(event(failure.body), is_last=True)
+                await self.send_events(event(failure.body()), is_last=True)
             else:
-                await failure.response()(self._scope, self._receive, self._send)
+                await self._respond(failure.response())
 
-    async def _disconnection(self) -> None:
-        while (await self._receive())["type"] != "http.disconnect":
-            pass
+
+async def _disconnection(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

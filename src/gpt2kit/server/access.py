@@ -27,8 +27,16 @@ def host_name(host: str) -> str:
 
 @dataclass(frozen=True)
 class Access:
+    """Who may call the server.
+
+    Args:
+        api_key: What requests must carry as `Authorization: Bearer KEY`; None asks for no key.
+        allowed_hosts: Names that clients may call the server by, besides loopback and the address that
+            a request came to. `"*"` allows any, and needs a key.
+    """
+
     api_key: str | None = field(default=None, repr=False)
-    allowed_hosts: Collection[str] = ()  # besides loopback and the address that a request came to
+    allowed_hosts: Collection[str] = ()
 
     def __post_init__(self) -> None:
         if self.api_key and not (self.api_key.isascii() and self.api_key.isprintable()):
@@ -42,11 +50,13 @@ class Access:
                 raise ArgumentError(f"{quoted(host)} is not a host name: give each name on its own, or *")
 
 
-class Guard:
-    """Middleware. `public_paths` need no key."""
+class AccessMiddleware:
+    """Refuses the requests that `access` does not allow. `public_paths` need no key."""
 
     def __init__(self, app: ASGIApp, access: Access, public_paths: Collection[str]) -> None:
-        self._app, self._key, self._public_paths = app, (access.api_key or "").encode(), public_paths
+        self._app = app
+        self._key = (access.api_key or "").encode()
+        self._public_paths = public_paths
         self._hosts = {*_LOOPBACK_NAMES, *map(host_name, access.allowed_hosts)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -56,14 +66,14 @@ class Guard:
     def _refusal(self, scope: Scope) -> ApiError | None:
         headers = Headers(scope=scope)
         # A site that points its own name at this address would otherwise count as the same origin.
-        host, (address, _) = headers.get("host", ""), scope.get("server") or (None, None)
+        host = headers.get("host", "")
+        address, _ = scope.get("server") or (None, None)
         if not ("*" in self._hosts or (name := host_name(host)) in self._hosts or name == address):
             message = f"this server does not answer to the host {quoted(host)}: add it with --allowed-host"
             return ApiError(400, message, code="host_not_allowed")
         if "origin" in headers and headers["origin"].partition("://")[2].lower() != host.lower():
-            return ApiError(
-                403, "pages from another origin may not call this server", code="origin_not_allowed"
-            )
+            message = "pages from another origin may not call this server"
+            return ApiError(403, message, code="origin_not_allowed")
         if self._key and scope["path"] not in self._public_paths:
             scheme, _, key = headers.get("authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not hmac.compare_digest(key.strip().encode(), self._key):

@@ -18,20 +18,16 @@ class ModelCard:
         self._names = {self.name.lower(), source.lower()}
         if not is_path:
             repository = REPOSITORIES.get(source.lower(), source.lower())
-            self._names |= {
-                repository,
-                *(size for size, known in REPOSITORIES.items() if known == repository),
-            }
+            self._names.add(repository)
+            self._names |= {size for size, known in REPOSITORIES.items() if known == repository}
 
-        self.task = (
-            "classify" if checkpoint.config.n_labels else "instruct" if checkpoint.template else "text"
-        )
+        task = "instruct" if checkpoint.template else "text"
         self.body = {
             "id": self.name,
             "object": "model",
             "created": int(time.time()),
             "owned_by": "gpt2kit",
-            "task": self.task,
+            "task": "classify" if checkpoint.config.n_labels else task,
             "context_length": checkpoint.config.context_length,
             "labels": checkpoint.labels,
         }
