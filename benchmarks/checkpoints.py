@@ -60,7 +60,7 @@ def generate(arguments):
     from llms_from_scratch import ch04
 
     from gpt2kit import textbook
-    from gpt2kit.checkpoints.state_dicts import textbook_config
+    from gpt2kit.checkpoints.formats.state_dicts import textbook_config
 
     ours = textbook.GPTModel.from_pretrained("124M")
     theirs = ch04.GPTModel(textbook_config(ours.config)).eval()

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 import gpt2kit
 from gpt2kit import tokenizer as tokenizer_module
 from gpt2kit.checkpoints import open_checkpoint
-from gpt2kit.checkpoints.vocabulary import gpt2_tokenizer, open_tokenizer, write_tokenizer
+from gpt2kit.checkpoints.tokenizer_files import gpt2_tokenizer, open_tokenizer, write_tokenizer
 from gpt2kit.tokenizer import NO_TOKEN
 
 PARTS = [" ", "  ", "\n", "\n\n", "\t", "\xa0", "\u3000", "\x1c", "\x85", "'s", "'", "the", "Word", "12", "."]

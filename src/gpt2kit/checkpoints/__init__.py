@@ -5,12 +5,12 @@ import re
 from functools import partial
 from pathlib import Path
 
-from gpt2kit.checkpoints import huggingface, state_dicts
 from gpt2kit.checkpoints.checkpoint import Checkpoint
 from gpt2kit.checkpoints.conversion import save_checkpoint
-from gpt2kit.checkpoints.reading import read_json
+from gpt2kit.checkpoints.files import read_json
+from gpt2kit.checkpoints.formats import huggingface, state_dicts
 from gpt2kit.checkpoints.sources import REPOSITORIES, LocalFolder, Source, resolve, weights_files
-from gpt2kit.checkpoints.vocabulary import open_tokenizer
+from gpt2kit.checkpoints.tokenizer_files import open_tokenizer
 from gpt2kit.config import SIZES, GPTConfig
 from gpt2kit.errors import ArgumentError, CheckpointError, check_integer
 from gpt2kit.tokenizer import Tokenizer
@@ -72,7 +72,7 @@ def _open_path(name: str, path: Path, n_heads: int | None, need_weights: bool) -
     if has_config and names_folder and huggingface.find_weights(folder):
         return huggingface.read(name, folder)
     if (names_folder and any(folder.path.glob("*.index"))) or _is_tensorflow_file(path):
-        from gpt2kit.checkpoints import tensorflow
+        from gpt2kit.checkpoints.formats import tensorflow
 
         return tensorflow.read(name, folder.path if names_folder else path, n_heads, need_weights)
     if names_folder:

@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from gpt2kit.checkpoints import gguf, huggingface, state_dicts
 from gpt2kit.checkpoints.checkpoint import Checkpoint
+from gpt2kit.checkpoints.formats import gguf, huggingface, state_dicts
 from gpt2kit.checkpoints.sources import LocalFolder
 from gpt2kit.errors import ArgumentError, CheckpointError
 from gpt2kit.system.atomic import atomic_path, check_destination

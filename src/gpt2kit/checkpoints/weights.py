@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpt2kit.checkpoints.layouts import OPENAI, Layout, Place, bare_name, find_layout
-from gpt2kit.checkpoints.stored import Floats, InMemory, Stored, are_equal
+from gpt2kit.checkpoints.tensors import Floats, InMemory, StoredTensor, are_equal
 from gpt2kit.config import SIZES, GPTConfig
 from gpt2kit.errors import ArgumentError, CheckpointError
 
@@ -37,9 +37,9 @@ class LazyTensors(Mapping[str, Floats]):
 class Weights:
     """One model's stored tensors, in any known layout. `origin` names them in errors."""
 
-    def __init__(self, stored: Mapping[str, Stored], origin: object, may_be_tied: bool = True) -> None:
+    def __init__(self, stored: Mapping[str, StoredTensor], origin: object, may_be_tied: bool = True) -> None:
         self.origin = origin
-        self.stored: dict[str, Stored] = {}
+        self.stored: dict[str, StoredTensor] = {}
         for name, tensor in stored.items():
             if (bare := bare_name(name)) and self.stored.setdefault(bare, tensor) is not tensor:
                 raise CheckpointError(f"{origin} holds {bare} twice: save one model to a file")
@@ -117,7 +117,7 @@ class Weights:
             )
         return config, LazyTensors(readers, config.tensor_shapes())
 
-    def _settle_head(self, config: GPTConfig, stored: dict[str, Stored]) -> GPTConfig:
+    def _settle_head(self, config: GPTConfig, stored: dict[str, StoredTensor]) -> GPTConfig:
         if self._head not in stored:
             return config
         rows, _ = self._matrix_shape(self._head)
@@ -129,7 +129,7 @@ class Weights:
         is_classifier = config.n_labels or rows != config.vocab_size
         return replace(config, tie_head=False, n_labels=rows if is_classifier else 0)
 
-    def _fold_head_bias(self, bias: Stored, stored: dict[str, Stored]) -> None:
+    def _fold_head_bias(self, bias: StoredTensor, stored: dict[str, StoredTensor]) -> None:
         """The book's classifier has a bias on its head. The final norm's shift can add the same amounts."""
         name, head = self.layout.name("final_norm.shift"), stored[self._head]
         rows, width = head.shape
@@ -143,7 +143,9 @@ class Weights:
                     return
         raise CheckpointError(f"{self.origin} has a bias on its output head, which GPT-2 lacks: remove it")
 
-    def _check_shape(self, tensor: Stored, place: Place, shape: tuple[int, ...], transposed: bool) -> None:
+    def _check_shape(
+        self, tensor: StoredTensor, place: Place, shape: tuple[int, ...], transposed: bool
+    ) -> None:
         whole = shape if place.third is None else (3 * shape[0], *shape[1:])
         expected = whole[::-1] if transposed else whole
         if tensor.shape != expected:
@@ -163,14 +165,14 @@ class Weights:
         return CheckpointError(f"{self.origin} lacks the weight {name}: save or download the whole model")
 
 
-def _read(tensor: Stored, transposed: bool) -> Floats:
+def _read(tensor: StoredTensor, transposed: bool) -> Floats:
     return tensor.read().T if transposed else tensor.read()
 
 
 class _Fused:
     """Query, key and value in one tensor, which is read once for the three of them."""
 
-    def __init__(self, tensor: Stored) -> None:
+    def __init__(self, tensor: StoredTensor) -> None:
         self.tensor = tensor
         self.waiting: dict[int, Floats] = {}
 

@@ -28,7 +28,7 @@ def convert(
     """
     from gpt2kit.checkpoints import open_checkpoint, save_checkpoint
     from gpt2kit.checkpoints.conversion import choose_format
-    from gpt2kit.checkpoints.state_dicts import textbook_config
+    from gpt2kit.checkpoints.formats.state_dicts import textbook_config
 
     to = choose_format(destination, to, overwrite)
     checkpoint = open_checkpoint(source, n_heads=n_heads, tokenizer=tokenizer)

@@ -1,17 +1,21 @@
-"""Writing a file or folder so that it appears whole or not at all."""
+"""Writing a file or folder so that it appears whole or not at all, even after a kill or a power cut."""
 
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from gpt2kit.errors import ArgumentError
 
+_STAGING = ".gpt2kit-{}.partial"
+
 
 def check_destination(destination: str | os.PathLike[str], overwrite: bool = False) -> Path:
-    """The absolute path to write, refused if something there would be lost. An empty folder is free."""
+    """Return `destination` as an absolute path, or raise ArgumentError if writing there would lose something.
+
+    An empty folder is free to use, and `overwrite` frees anything but a folder that holds the current one.
+    """
     path = Path(destination).expanduser().resolve()
     if path.exists() and not overwrite and (not path.is_dir() or any(path.iterdir())):
         raise ArgumentError(f"{destination} already exists: choose another name, or pass --overwrite")
@@ -22,20 +26,64 @@ def check_destination(destination: str | os.PathLike[str], overwrite: bool = Fal
 
 @contextmanager
 def atomic_path(destination: str | os.PathLike[str], overwrite: bool = False) -> Iterator[Path]:
-    """A path that does not exist yet. The file or folder made there becomes `destination` on success."""
+    """Yield a path that does not exist yet. The file or folder made there becomes `destination` on success.
+
+    `overwrite` allows a file that is already there to be replaced.
+    """
     path = check_destination(destination, overwrite)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    staging = Path(tempfile.mkdtemp(prefix=".gpt2kit-", suffix=".partial", dir=path.parent))
-    new, old = staging / path.name, staging / f"{path.name}.old"
-    try:
+    with staging_folder(path.parent) as staging:
+        new, old = staging / path.name, staging / f"{path.name}.old"
         yield new
         check_destination(destination, overwrite)  # it may have appeared meanwhile
         if path.is_dir() and not new.is_dir() and any(path.iterdir()):
             raise ArgumentError(f"{destination} is a folder: name a file to write")
-        if path.exists() and (path.is_dir() or new.is_dir()):
-            path.rename(old)  # only a file can replace a file in one step
-        new.replace(path)
+        try:
+            if path.exists() and (path.is_dir() or new.is_dir()):
+                path.rename(old)  # only a file can replace a file in one step
+            commit(new, path)
+        finally:
+            if old.exists() and not path.exists():
+                old.rename(path)
+
+
+@contextmanager
+def staging_folder(parent: Path) -> Iterator[Path]:
+    """Yield an empty, hidden folder inside `parent`, and remove it afterwards."""
+    from filelock import FileLock
+
+    remove_abandoned(parent)
+    # Not mkdtemp: on Windows, what is made in its folder stays private to the owner after a rename.
+    folder = parent / _STAGING.format(os.urandom(6).hex())
+    folder.mkdir(parents=True)
+    try:
+        with FileLock(folder / "lock"):  # shows that the writer is alive
+            (folder / "files").mkdir()
+            yield folder / "files"
     finally:
-        if old.exists() and not path.exists():
-            old.rename(path)
-        shutil.rmtree(staging, ignore_errors=True)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def remove_abandoned(parent: Path) -> None:
+    """Remove the staging folders in `parent` whose writers were killed."""
+    from filelock import FileLock
+
+    for folder in parent.glob(_STAGING.format("*")):
+        with suppress(OSError):  # as FileLock's Timeout is
+            # With nothing in it but the lock, its writer may be about to take that.
+            if any(path.name != "lock" for path in folder.iterdir()):
+                with FileLock(folder / "lock", timeout=0):
+                    pass
+                shutil.rmtree(folder)
+
+
+def commit(staged: Path, destination: Path) -> None:
+    """Rename the file or folder `staged` to `destination`, once its bytes are on the disk."""
+    flush_to_disk(staged)
+    staged.replace(destination)
+
+
+def flush_to_disk(path: Path) -> None:
+    """Sync a file, or a folder's files. Without that, a power cut could leave a name on missing bytes."""
+    for file in filter(Path.is_file, (path, *path.rglob("*"))):
+        with file.open("r+b") as stream:
+            os.fsync(stream.fileno())

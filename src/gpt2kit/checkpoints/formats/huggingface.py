@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 
 from gpt2kit.checkpoints.checkpoint import Checkpoint, default_labels
+from gpt2kit.checkpoints.files import damaged, fingerprint, read_json
+from gpt2kit.checkpoints.formats.safetensors import write_safetensors
+from gpt2kit.checkpoints.formats.state_dicts import read_tensors
 from gpt2kit.checkpoints.layouts import OPENAI
-from gpt2kit.checkpoints.reading import damaged, fingerprint, read_json
 from gpt2kit.checkpoints.sources import Folder, LocalFolder
-from gpt2kit.checkpoints.state_dicts import read_tensors
-from gpt2kit.checkpoints.stored import Floats, Stored, write_safetensors
-from gpt2kit.checkpoints.vocabulary import (
+from gpt2kit.checkpoints.tensors import Floats, StoredTensor
+from gpt2kit.checkpoints.tokenizer_files import (
     NoTokenizerError,
     fetch_tokenizer,
     tokenizer_loader,
@@ -105,7 +106,7 @@ def read(name: str, folder: Folder, weights_file: Path | None = None) -> Checkpo
     if weights_file is None:
         raise CheckpointError(f"{name} has no weights: it needs model.safetensors or pytorch_model.bin")
     files = _shards(weights_file, folder) if weights_file.name.endswith(".index.json") else [weights_file]
-    stored: dict[str, Stored] = {}
+    stored: dict[str, StoredTensor] = {}
     for file in files:
         stored |= read_tensors(file)[0]
     config, tensors = Weights(stored, weights_file, config.tie_head).assemble(config)

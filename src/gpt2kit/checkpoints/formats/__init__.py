@@ -1,0 +1,1 @@
+"""A module for each kind of file that gpt2kit reads or writes."""

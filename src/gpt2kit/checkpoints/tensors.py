@@ -1,0 +1,101 @@
+"""Tensors as files hold them, under the file's own names, each read only when it is asked for."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt2kit.checkpoints.files import file_version
+from gpt2kit.errors import CheckpointError
+
+Floats = NDArray[np.float32]
+# By safetensors' names. NumPy has no bfloat16, which is the upper half of a float32.
+FLOAT_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+ALL_ROWS = slice(None)
+
+
+class StoredTensor(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def read(self, rows: slice = ALL_ROWS) -> Floats: ...
+
+
+@dataclass(frozen=True)
+class InMemory:
+    array: NDArray[np.floating]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+    def read(self, rows: slice = ALL_ROWS) -> Floats:
+        return self.array[rows].astype(np.float32, copy=False)
+
+
+class WeightsFile:
+    """Tensors are read long after a file is opened, and must not come from two versions of it.
+
+    They are read, not mapped, unless `map` is called: most callers copy each tensor into a layout of
+    their own, and the mapped pages would count as memory in use beside that copy.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self.version = file_version(path)
+        self.mapping: NDArray[np.uint8] | None = None
+
+    def map(self) -> None:
+        """From now on give views of the file. Writing to one changes only this process's copy."""
+        self.mapping = np.asarray(np.memmap(self.path, np.uint8, mode="c"))
+
+    def array(self, dtype: np.dtype, count: int, offset: int) -> NDArray[np.generic]:
+        self.check_unchanged()
+        if self.mapping is not None and offset % dtype.itemsize == 0:
+            return self.mapping[offset : offset + count * dtype.itemsize].view(dtype)
+        return np.fromfile(self.path, dtype, count, offset=offset)
+
+    def check_unchanged(self) -> None:
+        if file_version(self.path) != self.version:
+            raise CheckpointError(f"{self.path} has changed since the model was opened: load it again")
+
+
+@dataclass(frozen=True)
+class InFile:
+    file: WeightsFile
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+    verify: Callable[[NDArray[np.generic]], None] | None = None  # given the whole tensor as it is stored
+
+    def read(self, rows: slice = ALL_ROWS) -> Floats:
+        if self.dtype not in FLOAT_TYPES:
+            raise not_floats(self.file.path, self.dtype)
+        dtype = np.dtype(FLOAT_TYPES[self.dtype])
+        start, stop, _ = rows.indices(self.shape[0])
+        row = math.prod(self.shape[1:])
+        offset = self.offset + start * row * dtype.itemsize
+        raw = self.file.array(dtype, (stop - start) * row, offset)
+        if self.verify and rows == ALL_ROWS:
+            self.verify(raw)
+        if self.dtype == "BF16":
+            raw = np.left_shift(raw, 16, dtype=np.uint32).view(np.float32)
+        return raw.astype(np.float32, copy=False).reshape(stop - start, *self.shape[1:])
+
+
+def not_floats(path: object, dtype: object) -> CheckpointError:
+    return CheckpointError(
+        f"{path} holds weights of type {dtype}: use the model from before it was quantised"
+    )
+
+
+def are_equal(first: StoredTensor, second: StoredTensor) -> bool:
+    """Compared a few rows at a time, so that unequal tensors are hardly read."""
+    parts = (slice(start, start + 256) for start in range(0, first.shape[0], 256))
+    return first.shape == second.shape and (
+        first is second or all(np.array_equal(first.read(part), second.read(part)) for part in parts)
+    )
