@@ -14,21 +14,26 @@ test: .venv/installed-for-tests
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 pytest: .venv/installed-for-tests
 	$(BIN)/pytest
 
-benchmark: .venv/installed
+benchmark: .venv/installed-with-extras
 	$(BIN)/python -m benchmarks.compare $(OPTIONS)
 
 .venv/installed: pyproject.toml requirements/pins.txt
 	$(PYTHON) -m venv .venv
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/installed-with-extras: .venv/installed
 	$(INSTALL) --editable ".[torch,gguf]"
 	touch $@
 
 # The book's package is an oracle for its PyTorch classes alone; its dependencies include TensorFlow.
-.venv/installed-for-tests: .venv/installed requirements/test.txt
+.venv/installed-for-tests: .venv/installed-with-extras requirements/test.txt
 	$(INSTALL) --requirement requirements/test.txt
 	$(INSTALL) --no-deps llms-from-scratch
 	touch $@

@@ -3,6 +3,8 @@
 from importlib.util import find_spec
 from numbers import Integral, Real
 
+_TORCH_EXTRA = ("torch", "matplotlib")  # every other extra is one package, and is named after it
+
 
 class Error(Exception):
     """The base of every error that gpt2kit raises on purpose."""
@@ -25,16 +27,24 @@ class MissingExtraError(Error, ImportError):
 
 
 def require_extra(module: str, purpose: str) -> None:
-    """Name the extra to install if `module` is missing, without importing it."""
+    """Check that an optional dependency is installed, without importing it.
+
+    Args:
+        module: The name under which it is imported.
+        purpose: What needs it, which starts the message.
+
+    Raises:
+        MissingExtraError: With the command that installs the whole extra. It names the extra's packages,
+            so that it works in any folder, with or without a clone of gpt2kit.
+    """
     if find_spec(module) is None:
-        extra = "torch" if module == "matplotlib" else module
-        raise MissingExtraError(
-            f"{purpose} needs {module}: install gpt2kit's '{extra}' extra, or run: pip install {module}"
-        )
+        packages = _TORCH_EXTRA if module in _TORCH_EXTRA else (module,)
+        command = " ".join(("pip install", *packages))
+        raise MissingExtraError(f"{purpose} needs {module}, from the '{packages[0]}' extra: run {command}")
 
 
 def check_integer(name: str, value: object, low: int, high: int | None = None) -> None:
-    """Refuse anything but a whole number from `low` to `high`."""
+    """Raise an `ArgumentError` that names the option, unless it is a whole number from `low` to `high`."""
     if isinstance(value, Integral) and not isinstance(value, bool):
         number = int(value)
         if number >= low and (high is None or number <= high):
@@ -44,6 +54,6 @@ def check_integer(name: str, value: object, low: int, high: int | None = None) -
 
 
 def check_number(name: str, value: object, low: float, high: float) -> None:
-    """Refuse anything but a number from `low` to `high`; NaN is never in range."""
-    if isinstance(value, bool) or not isinstance(value, Real) or value < low or not value <= high:
+    """Raise an `ArgumentError` that names the option, unless it is a number from `low` to `high`."""
+    if isinstance(value, bool) or not isinstance(value, Real) or value < low or not value <= high:  # or NaN
         raise ArgumentError(f"{name} must be a number from {low:g} to {high:g}, not {value!r}")

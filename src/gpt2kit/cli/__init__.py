@@ -1,4 +1,4 @@
-"""The `gpt2kit` command: a module per verb, each with a function of the same name."""
+"""The `gpt2kit` command: a module for each subcommand, each with a function of the same name."""
 
 import atexit
 import gc
@@ -6,24 +6,20 @@ import io
 import os
 import sys
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import gpt2kit
 
-VERBS = (
-    "generate",
-    "compare",
-    "info",
-    "convert",
-    "score",
-    "lambada",
-    "inspect",
-    "finetune",
-    "classify",
-    "serve",
-)
+# The subcommands, under the headings that --help gives them.
+_HEADINGS = {
+    "Generate": ("generate", "compare", "serve"),
+    "Measure and look inside": ("score", "lambada", "inspect"),
+    "Train": ("finetune", "classify"),
+    "Checkpoints": ("info", "convert"),
+}
+VERBS = {verb: heading for heading, verbs in _HEADINGS.items() for verb in verbs}
 
 
 def _show_version(asked: bool) -> None:
@@ -43,7 +39,7 @@ def _root(
     """
 
 
-def _build_app(arguments: list[str]) -> typer.Typer:
+def _build_command(arguments: list[str]) -> Any:
     app = typer.Typer(
         callback=_root,
         add_completion=False,
@@ -51,9 +47,15 @@ def _build_app(arguments: list[str]) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     # Only the verb that will run is imported, to keep start-up short.
-    for verb in [verb for verb in arguments[:1] if verb in VERBS] or VERBS:
-        app.command(verb)(getattr(import_module(f"gpt2kit.cli.{verb}"), verb))
-    return app
+    for verb in arguments[:1] if arguments[0] in VERBS else VERBS:
+        function = getattr(import_module(f"gpt2kit.cli.{verb}"), verb)
+        app.command(verb, rich_help_panel=VERBS[verb])(function)
+    root: Any = typer.main.get_command(app)
+    for command in (root, *root.commands.values()):
+        for parameter in command.params:
+            if getattr(parameter, "is_flag", False):
+                parameter.metavar = ""  # a flag takes no value, so --help shows no type
+    return root
 
 
 def _fail(message: str, status: int) -> int:
@@ -62,6 +64,14 @@ def _fail(message: str, status: int) -> int:
 
 
 def main(arguments: list[str] | None = None) -> int:
+    """Run the command. A user's mistake becomes one line on standard error.
+
+    Args:
+        arguments: The words after `gpt2kit`. By default, the process's own.
+
+    Returns:
+        The exit status: 0, 1 for an error, 2 for a mistake in the arguments, or 130 after Ctrl-C.
+    """
     if arguments is None:
         # Searching the imported modules for garbage, as they load and at exit, is a fifth of a short run.
         gc.set_threshold(100_000)
@@ -71,7 +81,7 @@ def main(arguments: list[str] | None = None) -> int:
         # A terminal shows what it can; a file or pipe loses nothing.
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
     try:
-        status = _build_app(arguments)(arguments, prog_name="gpt2kit", standalone_mode=False)
+        status = _build_command(arguments)(arguments, prog_name="gpt2kit", standalone_mode=False)
         sys.stdout.flush()
         return status or 0
     except (KeyboardInterrupt, typer.Abort):

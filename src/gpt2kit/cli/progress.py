@@ -11,14 +11,22 @@ _LOG_SECONDS = 30
 
 
 class Report(Protocol):
+    """Moves the bar to `done` of `total`, with a `note` beside it."""
+
     def __call__(self, done: int, total: int, note: str = "") -> None: ...
 
 
 @contextmanager
 def progress_bar(description: str, unit: str, *, beside_output: bool = False) -> Iterator[Report]:
-    """Gives `report(done, total, note="")`: a bar at a terminal, and in a log a line twice a minute.
+    """Show progress: a bar at a terminal, and in a log a line twice a minute.
 
-    Set `beside_output` if results are printed meanwhile. On the same terminal they stand in for the bar.
+    Args:
+        description: The work, such as "Scoring".
+        unit: What is counted, such as "tokens".
+        beside_output: Whether results are printed meanwhile. At a terminal they stand in for the bar.
+
+    Yields:
+        The function to call as the work goes on: `report(done, total, note="")`.
     """
     if beside_output and sys.stdout.isatty():
         yield lambda done, total, note="": None
@@ -62,7 +70,8 @@ def _log_lines(description: str, unit: str) -> Report:
     def report(done: int, total: int, note: str = "") -> None:
         nonlocal first, last_line
         now = monotonic()
-        started, head_start = first = first or (now, done)
+        first = first or (now, done)
+        started, head_start = first
         if now - last_line >= _LOG_SECONDS and done > head_start:
             last_line = now
             left = timedelta(seconds=round((now - started) * (total - done) / (done - head_start)))

@@ -10,7 +10,7 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 @cache
 def usable_cores() -> int:
-    """Physical cores, within the affinity mask and a container's quota."""
+    """The number of physical cores, within the affinity mask and a container's quota."""
     import psutil
 
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -20,10 +20,21 @@ _AMD_DRIVER = Path("/dev/kfd")
 
 
 def inference_device(device: str, engine: str) -> str:
-    """`"cpu"`, `"cuda"`, `"cuda:N"` or `"mps"`. `"auto"` is CUDA where it works, and otherwise the CPU."""
+    """Choose the device on which a model generates and scores.
+
+    Args:
+        device: What the user asked for. `"auto"` is CUDA where it works, and otherwise the CPU.
+        engine: `"auto"`, `"torch"` or `"numba"`, which runs on the CPU alone.
+
+    Returns:
+        `"cpu"`, `"cuda"`, `"cuda:N"` or `"mps"`.
+
+    Raises:
+        ArgumentError: The device that was named cannot be used.
+    """
     name = _checked_name(device)
     if name == "auto":
-        return "cpu" if engine == "numba" or _why_not_cuda("cuda") else "cuda"
+        return "cpu" if engine == "numba" or _why_unavailable("cuda") else "cuda"
     if name != "cpu":
         if engine == "numba":
             raise ArgumentError(f"the numba engine and int8 run on the CPU, not on {name}: use device 'cpu'")
@@ -32,13 +43,20 @@ def inference_device(device: str, engine: str) -> str:
 
 
 def training_device(device: "str | torch.device" = "auto") -> "torch.device":
-    """`"auto"` is CUDA, then Apple's MPS, then the CPU."""
+    """Choose the device on which a model trains.
+
+    Args:
+        device: What the user asked for. `"auto"` is CUDA, then Apple's MPS, then the CPU.
+
+    Raises:
+        ArgumentError: The device that was named cannot be used.
+    """
     name = _checked_name(device)
     require_extra("torch", "training")
     import torch
 
     if name == "auto":
-        name = "cuda" if not _why_not_cuda("cuda") else "mps" if not _why_not_mps() else "cpu"
+        name = next((gpu for gpu in ("cuda", "mps") if not _why_unavailable(gpu)), "cpu")
     elif name != "cpu":
         _require_gpu(name)
     return torch.device(name)
@@ -58,7 +76,7 @@ def free_memory(device: "torch.device") -> int:
 
 
 def gpu_has_bfloat16(device: "torch.device") -> bool:
-    """NVIDIA's cards have it from Ampere on. Older ones, such as the T4, emulate it slowly."""
+    """Whether the GPU computes in bfloat16. NVIDIA's before Ampere, such as the T4, emulate it slowly."""
     import torch
 
     if device.type == "mps":
@@ -75,8 +93,13 @@ def _checked_name(device: object) -> str:
 
 def _require_gpu(name: str) -> None:
     require_extra("torch", f"device {name}")
-    if reason := _why_not_mps() if name == "mps" else _why_not_cuda(name):
+    if reason := _why_unavailable(name):
         raise ArgumentError(f"device {name} is not available: {reason}, or use device 'cpu'")
+
+
+def _why_unavailable(name: str) -> str | None:
+    """The cause and its remedy, or None if the device works."""
+    return _why_not_mps() if name == "mps" else _why_not_cuda(name)
 
 
 def _why_not_mps() -> str | None:
@@ -89,11 +112,12 @@ def _why_not_mps() -> str | None:
 
 
 def _why_not_cuda(name: str) -> str | None:
-    """The cause and its remedy, or None if the device works. The cheapest questions come first."""
+    """Asks the cheapest questions first."""
     build = _torch_gpu_build()
     if build is None:
         return "the installed torch has no CUDA support; install a CUDA build of torch"
-    if not (_nvidia_gpu_count() if build == "cuda" else _AMD_DRIVER.exists() or sys.platform == "win32"):
+    may_have_amd_gpu = _AMD_DRIVER.exists() or sys.platform == "win32"  # only Linux has a file to look for
+    if not (_nvidia_gpu_count() if build == "cuda" else may_have_amd_gpu):
         return "no GPU was found; check its driver and CUDA_VISIBLE_DEVICES"
     return _why_torch_cannot_use(name)
 

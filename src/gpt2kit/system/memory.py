@@ -25,7 +25,16 @@ def available_memory() -> int:
 
 
 def require_memory(needed: int, name: str, remedy: str = "choose a smaller model") -> None:
-    """Refuse a model before it is loaded, rather than have the system kill the process."""
+    """Refuse a model before it is loaded, rather than have the system kill the process.
+
+    Args:
+        needed: The bytes that it will take.
+        name: The model's name, which starts the message.
+        remedy: What the user can do, which ends it.
+
+    Raises:
+        CheckpointError: Less is available.
+    """
     if needed > (available := available_memory()):
         raise CheckpointError(
             f"{name} needs {needed / 1e9:.1f} GB of memory, but {available / 1e9:.1f} GB is free: {remedy}"
@@ -33,6 +42,7 @@ def require_memory(needed: int, name: str, remedy: str = "choose a smaller model
 
 
 def aligned_zeros(count: int, dtype: type | np.dtype = np.uint8) -> NDArray:
+    """A flat array of `count` zeros that starts on a cache line."""
     size = count * np.dtype(dtype).itemsize
     raw = np.zeros(size + ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % ALIGNMENT
@@ -40,6 +50,6 @@ def aligned_zeros(count: int, dtype: type | np.dtype = np.uint8) -> NDArray:
 
 
 def prefer_huge_pages(mapping: mmap.mmap) -> None:
-    """Where the system has them, they save faults and address look-ups."""
+    """Ask for huge pages where the system has them: they save page faults and TLB misses."""
     with suppress(AttributeError, OSError):
         mapping.madvise(mmap.MADV_HUGEPAGE)

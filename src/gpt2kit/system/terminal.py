@@ -10,10 +10,10 @@ def notify(message: str) -> None:
 
 
 def escape(text: str, keep: str = "") -> str:
-    """Control and invisible characters, other than those in `keep`, as Python's escapes."""
+    """The text with its control and invisible characters, less those in `keep`, as Python's escapes."""
     return "".join(char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in text)
 
 
 def token_label(token: bytes) -> str:
-    """A space is `␣`, a newline `\\n`, and each byte of a partial character is like `\\xf0`."""
+    """A token as people see it: a space is `␣`, a newline `\\n`, a byte of a partial character `\\xf0`."""
     return escape(token.decode(errors="backslashreplace")).replace(" ", "␣")
