@@ -20,6 +20,7 @@ _HEADINGS = {
     "Checkpoints": ("info", "convert"),
 }
 VERBS = {verb: heading for heading, verbs in _HEADINGS.items() for verb in verbs}
+_CONTEXT: dict[str, Any] = {"help_option_names": ["-h", "--help"]}
 
 
 def _show_version(asked: bool) -> None:
@@ -44,7 +45,7 @@ def _build_command(arguments: list[str]) -> Any:
         callback=_root,
         add_completion=False,
         pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["-h", "--help"]},
+        context_settings=_CONTEXT,
     )
     # Only the verb that will run is imported, to keep start-up short.
     for verb in arguments[:1] if arguments[0] in VERBS else VERBS:
@@ -52,7 +53,7 @@ def _build_command(arguments: list[str]) -> Any:
         app.command(verb, rich_help_panel=VERBS[verb])(function)
     root: Any = typer.main.get_command(app)
     for command in (root, *root.commands.values()):
-        for parameter in command.params:
+        for parameter in command.get_params(typer.Context(command, **_CONTEXT)):
             if getattr(parameter, "is_flag", False):
                 parameter.metavar = ""  # a flag takes no value, so --help shows no type
     return root
