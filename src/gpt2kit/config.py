@@ -15,7 +15,22 @@ _COURSE_NAMES = {"vocabulary_size": "vocab_size", "embedding_dim": "emb_dim", "d
 
 @dataclass(frozen=True)
 class GPTConfig:
-    """The defaults are GPT-2 124M."""
+    """A model's sizes and switches. The defaults are GPT-2 124M's.
+
+    Attributes:
+        vocab_size: How many tokens the model knows.
+        context_length: The most tokens that it reads at once.
+        emb_dim: The width of a token's vector.
+        n_heads: Attention heads in each block.
+        n_layers: Transformer blocks.
+        drop_rate: The dropout probability in training.
+        qkv_bias: Whether the query, key and value layers have biases.
+        tie_head: Whether the output head is the token embedding.
+        ff_dim: The feed-forward's inner width, if not four times `emb_dim`.
+        activation: "gelu_tanh", "gelu" or "relu".
+        norm_eps: What layer norm adds to the variance.
+        n_labels: A classifier's outputs; 0 for a language model.
+    """
 
     vocab_size: int = 50257
     context_length: int = 1024
@@ -24,11 +39,11 @@ class GPTConfig:
     n_layers: int = 12
     drop_rate: float = 0.1
     qkv_bias: bool = True
-    tie_head: bool = True  # the output head is the token embedding
-    ff_dim: int | None = None  # the feed-forward's inner width, if not four times emb_dim
+    tie_head: bool = True
+    ff_dim: int | None = None
     activation: str = "gelu_tanh"
     norm_eps: float = 1e-5
-    n_labels: int = 0  # a classifier's head has a row per label instead of per token
+    n_labels: int = 0
 
     def __post_init__(self) -> None:
         for name in ("vocab_size", "context_length", "emb_dim", "n_heads", "n_layers"):
@@ -48,7 +63,7 @@ class GPTConfig:
 
     @classmethod
     def from_size(cls, size: str, **changes: Any) -> "GPTConfig":
-        """One of OpenAI's four shapes, such as `"355M"`."""
+        """One of OpenAI's four shapes, such as `"355M"`, with `changes` to any fields."""
         if size.upper() not in SIZES:
             raise ArgumentError(f"unknown size {size!r}: the sizes are {', '.join(SIZES)}")
         width, layers, heads = SIZES[size.upper()]
@@ -65,23 +80,27 @@ class GPTConfig:
 
     @property
     def head_dim(self) -> int:
+        """The width of one attention head."""
         return self.emb_dim // self.n_heads
 
     @property
     def inner_dim(self) -> int:
+        """The feed-forward's inner width."""
         return 4 * self.emb_dim if self.ff_dim is None else self.ff_dim
 
     @property
     def n_outputs(self) -> int:
+        """The rows of the output head: one per label, or else one per token."""
         return self.n_labels or self.vocab_size
 
     @property
     def n_parameters(self) -> int:
+        """How many weights there are. A tied head is counted once."""
         return sum(math.prod(shape) for shape in self.tensor_shapes().values())
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """Every weight, named and shaped as in `GPTModel.state_dict()`; a tied head is not listed."""
-        width, inner = self.emb_dim, self.inner_dim
+        width = self.emb_dim
         shapes: dict[str, tuple[int, ...]] = {
             "tok_emb.weight": (self.vocab_size, width),
             "pos_emb.weight": (self.context_length, width),
@@ -101,8 +120,8 @@ class GPTConfig:
                 add_linear(f"{block}.att.{part}", width, width, self.qkv_bias)
             add_linear(f"{block}.att.out_proj", width, width)
             add_norm(f"{block}.norm2")
-            add_linear(f"{block}.ff.layers.0", width, inner)
-            add_linear(f"{block}.ff.layers.2", inner, width)
+            add_linear(f"{block}.ff.layers.0", width, self.inner_dim)
+            add_linear(f"{block}.ff.layers.2", self.inner_dim, width)
         add_norm("final_norm")
         if not self.tie_head:
             add_linear("out_head", width, self.n_outputs, bias=False)

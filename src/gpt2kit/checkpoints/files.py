@@ -28,6 +28,7 @@ def first_bytes(path: Path) -> bytes:
 
 
 def damaged(path: Path, detail: object) -> CheckpointError:
+    """The error for a file that cannot be parsed. `detail` says how, and may be an exception."""
     summary = str(detail).strip().partition("\n")[0][:120]
     is_cached = path.is_symlink() and "snapshots" in path.parts
     remedy = f"delete {path.resolve()} to have it fetched again" if is_cached else "download or copy it again"

@@ -5,9 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-_QKV = ("att.W_query", "att.W_key", "att.W_value")
-_IN_BLOCK = ("norm1", *_QKV, "att.out_proj", "norm2", "ff.layers.0", "ff.layers.2")
-_OUTSIDE = ("tok_emb", "pos_emb", "final_norm", "out_head")
+QKV = ("att.W_query", "att.W_key", "att.W_value")
 
 
 class Place(NamedTuple):
@@ -20,60 +18,52 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
+    """One program's names for the weights."""
+
     block: str  # the prefix of a block's names, before its number
     layers: Mapping[str, str]  # from GPTModel's name for a layer
     norm_leaves: tuple[str, str] = ("weight", "bias")
 
     def place(self, name: str) -> Place:
+        """Where this layout keeps the weight that GPTModel calls `name`."""
         layer, _, leaf = name.rpartition(".")
         leaf = {"scale": self.norm_leaves[0], "shift": self.norm_leaves[1]}.get(leaf, leaf)
-        if layer in _OUTSIDE:
+        if not layer.startswith("trf_blocks."):
             return Place(f"{self.layers[layer]}.{leaf}")
         _, number, layer = layer.split(".", 2)
-        is_fused = layer in _QKV and self.layers[_QKV[0]] == self.layers[_QKV[1]]
-        return Place(
-            f"{self.block}.{number}.{self.layers[layer]}.{leaf}",
-            _QKV.index(layer) if is_fused else None,
-            name.endswith(".weight"),
-        )
+        is_fused = layer in QKV and self.layers[QKV[0]] == self.layers[QKV[1]]
+        third = QKV.index(layer) if is_fused else None
+        return Place(f"{self.block}.{number}.{self.layers[layer]}.{leaf}", third, name.endswith(".weight"))
 
     def name(self, name: str) -> str:
+        """This layout's name for the weight that GPTModel calls `name`."""
         return self.place(name).name
 
     def count_blocks(self, names: Collection[str]) -> int:
+        """How many transformer blocks a file with these tensor names has."""
         pattern = re.compile(rf"{self.block}\.(\d+)\.")
         return len({found[1] for name in names if (found := pattern.match(name))})
 
 
-def _layers(outside: str, in_block: str) -> dict[str, str]:
-    return dict(zip(_OUTSIDE + _IN_BLOCK, f"{outside} {in_block}".split(), strict=True))
-
-
-BOOK = Layout("trf_blocks", {layer: layer for layer in _OUTSIDE + _IN_BLOCK}, ("scale", "shift"))
-COURSE = Layout(
-    "transformer_blocks",
-    _layers(
-        "token_embedding position_embedding final_norm out",
-        "norm1 attention.W_query attention.W_key attention.W_value attention.out"
-        " norm2 feedforward.0 feedforward.2",
-    ),
-    ("scale", "shift"),
+# GPTModel's name for a layer, then the course's, OpenAI's (which transformers and nanoGPT kept) and GGUF's
+_LAYERS = (
+    ("tok_emb", "token_embedding", "wte", "token_embd"),
+    ("pos_emb", "position_embedding", "wpe", "position_embd"),
+    ("norm1", "norm1", "ln_1", "attn_norm"),
+    ("att.W_query", "attention.W_query", "attn.c_attn", "attn_qkv"),
+    ("att.W_key", "attention.W_key", "attn.c_attn", "attn_qkv"),
+    ("att.W_value", "attention.W_value", "attn.c_attn", "attn_qkv"),
+    ("att.out_proj", "attention.out", "attn.c_proj", "attn_output"),
+    ("norm2", "norm2", "ln_2", "ffn_norm"),
+    ("ff.layers.0", "feedforward.0", "mlp.c_fc", "ffn_up"),
+    ("ff.layers.2", "feedforward.2", "mlp.c_proj", "ffn_down"),
+    ("final_norm", "final_norm", "ln_f", "output_norm"),
+    ("out_head", "out", "lm_head", "output"),
 )
-# OpenAI's names, which transformers and nanoGPT kept.
-OPENAI = Layout(
-    "h",
-    _layers(
-        "wte wpe ln_f lm_head",
-        "ln_1 attn.c_attn attn.c_attn attn.c_attn attn.c_proj ln_2 mlp.c_fc mlp.c_proj",
-    ),
-)
-GGUF = Layout(
-    "blk",
-    _layers(
-        "token_embd position_embd output_norm output",
-        "attn_norm attn_qkv attn_qkv attn_qkv attn_output ffn_norm ffn_up ffn_down",
-    ),
-)
+BOOK = Layout("trf_blocks", {names[0]: names[0] for names in _LAYERS}, ("scale", "shift"))
+COURSE = Layout("transformer_blocks", {names[0]: names[1] for names in _LAYERS}, ("scale", "shift"))
+OPENAI = Layout("h", {names[0]: names[2] for names in _LAYERS})
+GGUF = Layout("blk", {names[0]: names[3] for names in _LAYERS})
 
 _WRAPPERS = re.compile(r"^((module|model|transformer|_orig_mod)\.)+|(?<=\.)_orig_mod\.")
 # Stored causal masks, and heads that other libraries train beside the language model's.
@@ -98,7 +88,7 @@ def find_layout(names: Collection[str]) -> Layout | None:
     """The layout that most of the blocks' names follow, if they follow any."""
 
     def matches(layout: Layout) -> int:
-        first_block = (f"{layout.block}.0.{layout.layers[layer]}." for layer in _IN_BLOCK)
+        first_block = (f"{layout.block}.0.{layer}." for layer in layout.layers.values())
         return sum(any(name.startswith(prefix) for name in names) for prefix in first_block)
 
     best = max((OPENAI, BOOK, COURSE), key=matches)

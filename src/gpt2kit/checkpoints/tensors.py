@@ -13,24 +13,29 @@ from gpt2kit.checkpoints.files import file_version
 from gpt2kit.errors import CheckpointError
 
 Floats = NDArray[np.float32]
+Shape = tuple[int, ...]
 # By safetensors' names. NumPy has no bfloat16, which is the upper half of a float32.
 FLOAT_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 ALL_ROWS = slice(None)
 
 
 class StoredTensor(Protocol):
+    """A tensor whose shape is known, and whose rows can be read as float32."""
+
     @property
-    def shape(self) -> tuple[int, ...]: ...
+    def shape(self) -> Shape: ...
 
     def read(self, rows: slice = ALL_ROWS) -> Floats: ...
 
 
 @dataclass(frozen=True)
 class InMemory:
+    """A StoredTensor that is an array."""
+
     array: NDArray[np.floating]
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> Shape:
         return self.array.shape
 
     def read(self, rows: slice = ALL_ROWS) -> Floats:
@@ -54,22 +59,26 @@ class WeightsFile:
         self.mapping = np.asarray(np.memmap(self.path, np.uint8, mode="c"))
 
     def array(self, dtype: np.dtype, count: int, offset: int) -> NDArray[np.generic]:
+        """`count` values, from the byte `offset` on."""
         self.check_unchanged()
         if self.mapping is not None and offset % dtype.itemsize == 0:
             return self.mapping[offset : offset + count * dtype.itemsize].view(dtype)
         return np.fromfile(self.path, dtype, count, offset=offset)
 
     def check_unchanged(self) -> None:
+        """Raise CheckpointError if the file is not the one that was opened."""
         if file_version(self.path) != self.version:
             raise CheckpointError(f"{self.path} has changed since the model was opened: load it again")
 
 
 @dataclass(frozen=True)
 class InFile:
+    """A StoredTensor that lies row by row in a file, from the byte `offset` on."""
+
     file: WeightsFile
     offset: int
     dtype: str
-    shape: tuple[int, ...]
+    shape: Shape
     verify: Callable[[NDArray[np.generic]], None] | None = None  # given the whole tensor as it is stored
 
     def read(self, rows: slice = ALL_ROWS) -> Floats:
@@ -77,9 +86,9 @@ class InFile:
             raise not_floats(self.file.path, self.dtype)
         dtype = np.dtype(FLOAT_TYPES[self.dtype])
         start, stop, _ = rows.indices(self.shape[0])
-        row = math.prod(self.shape[1:])
-        offset = self.offset + start * row * dtype.itemsize
-        raw = self.file.array(dtype, (stop - start) * row, offset)
+        row_length = math.prod(self.shape[1:])
+        offset = self.offset + start * row_length * dtype.itemsize
+        raw = self.file.array(dtype, (stop - start) * row_length, offset)
         if self.verify and rows == ALL_ROWS:
             self.verify(raw)
         if self.dtype == "BF16":
@@ -88,6 +97,7 @@ class InFile:
 
 
 def not_floats(path: object, dtype: object) -> CheckpointError:
+    """The error for weights that are integers."""
     return CheckpointError(
         f"{path} holds weights of type {dtype}: use the model from before it was quantised"
     )

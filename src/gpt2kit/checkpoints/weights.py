@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from gpt2kit.checkpoints.layouts import OPENAI, Layout, Place, bare_name, find_layout
-from gpt2kit.checkpoints.tensors import Floats, InMemory, StoredTensor, are_equal
+from gpt2kit.checkpoints.layouts import OPENAI, QKV, Layout, Place, bare_name, find_layout
+from gpt2kit.checkpoints.tensors import Floats, InMemory, Shape, StoredTensor, are_equal
 from gpt2kit.config import SIZES, GPTConfig
 from gpt2kit.errors import ArgumentError, CheckpointError
 
@@ -18,8 +18,9 @@ _HEADS_BY_WIDTH = {width: heads for width, _, heads in SIZES.values()}
 class LazyTensors(Mapping[str, Floats]):
     """Reads a tensor each time it is asked for, and keeps none."""
 
-    def __init__(self, readers: dict[str, Callable[[], Floats]], shapes: dict[str, tuple[int, ...]]) -> None:
-        self.readers, self.shapes = readers, shapes
+    def __init__(self, readers: dict[str, Callable[[], Floats]], shapes: dict[str, Shape]) -> None:
+        self.readers = readers
+        self.shapes = shapes
 
     def __getitem__(self, name: str) -> Floats:
         return self.readers[name]()
@@ -35,7 +36,13 @@ class LazyTensors(Mapping[str, Floats]):
 
 
 class Weights:
-    """One model's stored tensors, in any known layout. `origin` names them in errors."""
+    """One model's stored tensors, in any known layout.
+
+    Args:
+        stored: The tensors, under the names that their file or module gives them.
+        origin: What to call them in errors.
+        may_be_tied: Whether an output head that is stored alone also serves as the token embedding.
+    """
 
     def __init__(self, stored: Mapping[str, StoredTensor], origin: object, may_be_tied: bool = True) -> None:
         self.origin = origin
@@ -48,11 +55,12 @@ class Weights:
             found = f"its first tensor is {next(iter(stored))!r}" if stored else "it holds no tensors"
             raise CheckpointError(f"{origin} is not a GPT-2 model in a layout that gpt2kit knows: {found}")
         self.layout = layout
-        may_be_tied = may_be_tied and layout is OPENAI
-        self._embedding, self._head = layout.name("tok_emb.weight"), layout.name("out_head.weight")
+        self._embedding = layout.name("tok_emb.weight")
+        self._head = layout.name("out_head.weight")
         if "score.weight" in self.stored:  # transformers' name for a classifier's head
             self.stored[self._head] = self.stored.pop("score.weight")
-        elif may_be_tied and self._head in self.stored:  # of a tensor's two names, safetensors keeps either
+        elif may_be_tied and layout is OPENAI and self._head in self.stored:
+            # Of a tensor's two names, safetensors keeps either.
             self.stored.setdefault(self._embedding, self.stored[self._head])
         # Square matrices cannot show which way round they are, so the fused one decides for all.
         query = layout.place("trf_blocks.0.att.W_query.weight")
@@ -60,49 +68,52 @@ class Weights:
         self.is_in_by_out = query.third is not None and columns > rows
 
     def has(self, name: str) -> bool:
+        """Whether the weight that GPTModel calls `name` is stored."""
         return self.layout.name(name) in self.stored
 
     def infer_config(self, n_heads: int | None, **settings: Any) -> GPTConfig:
-        """The shape that the tensors have. Only the number of heads leaves no trace in them."""
+        """The config that the tensors' shapes imply. They show neither `n_heads` nor the other `settings`."""
         vocab_size, width = self._matrix_shape(self._embedding)
-        inner = self._matrix_shape(self.layout.name("trf_blocks.0.ff.layers.0.weight"))[self.is_in_by_out]
+        rows, columns = self._matrix_shape(self.layout.name("trf_blocks.0.ff.layers.0.weight"))
+        inner = columns if self.is_in_by_out else rows
         if n_heads is None and width not in _HEADS_BY_WIDTH:
             raise ArgumentError(
                 f"{self.origin} does not say how many attention heads it has, and its width of {width} "
                 "is not one of GPT-2's: pass n_heads (--n-heads)"
             )
         n_layers = self.layout.count_blocks(self.stored)
+        biases = (f"trf_blocks.{i}.{layer}.bias" for i in range(n_layers) for layer in QKV)
         return GPTConfig(
             vocab_size=vocab_size,
             context_length=self._matrix_shape(self.layout.name("pos_emb.weight"))[0],
             emb_dim=width,
             n_heads=_HEADS_BY_WIDTH[width] if n_heads is None else n_heads,
             n_layers=n_layers,
-            qkv_bias=any(
-                self.has(f"trf_blocks.{i}.att.W_{part}.bias")
-                for i in range(n_layers)
-                for part in ("query", "key", "value")
-            ),
+            qkv_bias=any(map(self.has, biases)),
             ff_dim=None if inner == 4 * width else inner,
             **settings,
         )
 
     def assemble(self, config: GPTConfig, optional_biases: bool = False) -> tuple[GPTConfig, LazyTensors]:
-        """Check every name and shape against `config`, which comes back describing the stored head."""
+        """Check every name and shape against `config`. With `optional_biases`, a missing bias is zeros.
+
+        Returns:
+            `config`, changed to describe the stored output head, and the tensors under GPTModel's names.
+        """
         if config.n_layers > len(self.stored):
             raise CheckpointError(f"{self.origin} holds too few tensors for {config.n_layers} layers")
         stored = dict(self.stored)
-        config = self._settle_head(config, stored)
+        config = self._identify_head(config, stored)
         readers: dict[str, Callable[[], Floats]] = {}
         unused = set(stored)
         fused = {name: _Fused(tensor) for name, tensor in stored.items()}
         for name, shape in config.tensor_shapes().items():
             place = self.layout.place(name)
             if place.name in stored:
-                tensor, transposed = stored[place.name], place.is_block_matrix and self.is_in_by_out
-                self._check_shape(tensor, place, shape, transposed)
+                transposed = place.is_block_matrix and self.is_in_by_out
+                self._check_shape(place, stored[place.name].shape, shape, transposed)
                 if place.third is None:
-                    readers[name] = partial(_read, tensor, transposed)
+                    readers[name] = partial(_read, stored[place.name], transposed)
                 else:
                     readers[name] = partial(fused[place.name].read_third, place.third, transposed)
                 unused.discard(place.name)
@@ -117,7 +128,8 @@ class Weights:
             )
         return config, LazyTensors(readers, config.tensor_shapes())
 
-    def _settle_head(self, config: GPTConfig, stored: dict[str, StoredTensor]) -> GPTConfig:
+    def _identify_head(self, config: GPTConfig, stored: dict[str, StoredTensor]) -> GPTConfig:
+        """Find whether the head is tied, separate or a classifier's. A tied one is taken out of `stored`."""
         if self._head not in stored:
             return config
         rows, _ = self._matrix_shape(self._head)
@@ -131,7 +143,8 @@ class Weights:
 
     def _fold_head_bias(self, bias: StoredTensor, stored: dict[str, StoredTensor]) -> None:
         """The book's classifier has a bias on its head. The final norm's shift can add the same amounts."""
-        name, head = self.layout.name("final_norm.shift"), stored[self._head]
+        name = self.layout.name("final_norm.shift")
+        head = stored[self._head]
         rows, width = head.shape
         if name in stored and (bias.shape, stored[name].shape) == ((rows,), (width,)):
             if not (amounts := bias.read()).any():
@@ -143,18 +156,16 @@ class Weights:
                     return
         raise CheckpointError(f"{self.origin} has a bias on its output head, which GPT-2 lacks: remove it")
 
-    def _check_shape(
-        self, tensor: StoredTensor, place: Place, shape: tuple[int, ...], transposed: bool
-    ) -> None:
+    def _check_shape(self, place: Place, found: Shape, shape: Shape, transposed: bool) -> None:
         whole = shape if place.third is None else (3 * shape[0], *shape[1:])
         expected = whole[::-1] if transposed else whole
-        if tensor.shape != expected:
+        if found != expected:
             raise CheckpointError(
-                f"{self.origin}: {place.name} has shape {list(tensor.shape)} where the model needs "
+                f"{self.origin}: {place.name} has shape {list(found)} where the model needs "
                 f"{list(expected)}: check that the settings and the weights are of the same model"
             )
 
-    def _matrix_shape(self, name: str) -> tuple[int, ...]:
+    def _matrix_shape(self, name: str) -> Shape:
         if name not in self.stored:
             raise self.missing(name)
         if len(shape := self.stored[name].shape) != 2 or 0 in shape:
@@ -162,6 +173,7 @@ class Weights:
         return shape
 
     def missing(self, name: str) -> CheckpointError:
+        """The error for a weight that is not stored."""
         return CheckpointError(f"{self.origin} lacks the weight {name}: save or download the whole model")
 
 
@@ -177,14 +189,18 @@ class _Fused:
         self.waiting: dict[int, Floats] = {}
 
     def read_third(self, third: int, transposed: bool) -> Floats:
-        if (part := self.waiting.pop(third, None)) is None:
-            thirds = np.split(_read(self.tensor, transposed), 3)
-            part, self.waiting = thirds[third], {i: thirds[i] for i in range(third + 1, 3)}
-        return part
+        if (part := self.waiting.pop(third, None)) is not None:
+            return part
+        thirds = np.split(_read(self.tensor, transposed), 3)
+        self.waiting = {i: thirds[i] for i in range(third + 1, 3)}
+        return thirds[third]
 
 
 def export(config: GPTConfig, tensors: Mapping[str, Floats], layout: Layout, in_by_out: bool) -> LazyTensors:
-    """Tensors under a layout's names. Query, key and value always have biases, zero if need be."""
+    """GPTModel's `tensors` under `layout`'s names, with the blocks' matrices transposed if `in_by_out`.
+
+    Query, key and value always have biases, zero if need be.
+    """
     shapes = replace(config, qkv_bias=True).tensor_shapes()
     parts: dict[str, list[str]] = {}
     for name in shapes:
@@ -193,9 +209,10 @@ def export(config: GPTConfig, tensors: Mapping[str, Floats], layout: Layout, in_
     def is_transposed(names: list[str]) -> bool:
         return in_by_out and layout.place(names[0]).is_block_matrix
 
-    def joined_shape(names: list[str]) -> tuple[int, ...]:
+    def joined_shape(names: list[str]) -> Shape:
         rows, *columns = shapes[names[0]]
-        return (len(names) * rows, *columns)[:: -1 if is_transposed(names) else 1]
+        shape = (len(names) * rows, *columns)
+        return shape[::-1] if is_transposed(names) else shape
 
     def join(names: list[str]) -> Floats:
         arrays = [tensors[name] if name in tensors else np.zeros(shapes[name], np.float32) for name in names]

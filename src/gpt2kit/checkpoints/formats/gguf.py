@@ -14,6 +14,7 @@ from gpt2kit.tokenizer import NO_TOKEN
 
 
 def write(checkpoint: Checkpoint, path: Path) -> None:
+    """Write the model and its tokenizer to the file `path`, or refuse one that llama.cpp cannot run."""
     require_extra("gguf", "Writing GGUF")
     import gguf
 
@@ -50,7 +51,8 @@ def write(checkpoint: Checkpoint, path: Path) -> None:
 
 def _check_llama_cpp_can_run(checkpoint: Checkpoint) -> None:
     """Its GPT-2 is fixed in ways that a file cannot change, and it would answer wrongly without a word."""
-    config, tokenizer = checkpoint.config, checkpoint.tokenizer
+    config = checkpoint.config
+    tokenizer = checkpoint.tokenizer
     obstacle = None
     if config.n_labels:
         obstacle = "is a classifier"
@@ -65,6 +67,7 @@ def _check_llama_cpp_can_run(checkpoint: Checkpoint) -> None:
 
 
 def _add_vocabulary(writer: Any, checkpoint: Checkpoint) -> int:
+    """Returns the number of tokens."""
     from gguf import TokenType
 
     tokenizer = checkpoint.tokenizer

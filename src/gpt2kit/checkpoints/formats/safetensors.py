@@ -12,10 +12,12 @@ from gpt2kit.checkpoints.tensors import Floats, InFile, StoredTensor, WeightsFil
 
 
 def is_safetensors(path: Path) -> bool:
+    """Whether the file starts as a safetensors file does, whatever its name."""
     return first_bytes(path)[8:9] == b"{"
 
 
 def read_safetensors(path: Path) -> dict[str, StoredTensor]:
+    """The file's tensors by name. Only the header is read now."""
     from safetensors import SafetensorError, safe_open
 
     try:
@@ -34,11 +36,15 @@ def read_safetensors(path: Path) -> dict[str, StoredTensor]:
 
 
 def write_safetensors(path: Path, shapes: Mapping[str, tuple[int, ...]], tensors: Iterable[Floats]) -> None:
-    """One tensor in memory at a time, where the library's writer wants them all at once."""
+    """Write float32 `tensors`, which come in the order of `shapes`.
+
+    One is in memory at a time, where the library's writer wants them all at once.
+    """
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, shape in shapes.items():
-        start, end = end, end + 4 * math.prod(shape)
+        start = end
+        end += 4 * math.prod(shape)
         header[name] = {"dtype": "F32", "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)  # aligns the tensors

@@ -24,6 +24,8 @@ class BadIndexError(Exception):
 
 
 class Entry(NamedTuple):
+    """One tensor: `size` bytes from `offset` on, in the data file numbered `shard`."""
+
     dtype: int  # TensorFlow's DataType
     shape: tuple[int, ...]
     shard: int
@@ -46,7 +48,8 @@ def checksum(content: Any) -> int:
 
 class _Cursor:
     def __init__(self, content: bytes) -> None:
-        self.content, self.position = content, 0
+        self.content = content
+        self.position = 0
 
     def has_more(self) -> bool:
         return self.position < len(self.content)
@@ -134,7 +137,9 @@ def _records(table: bytes) -> Iterator[tuple[bytes, bytes]]:
 
 
 def read_index(table: bytes) -> Index:
-    header, entries = None, {}
+    """Parse the content of an .index file, or raise BadIndexError."""
+    header = None
+    entries = {}
     for count, (key, value) in enumerate(_records(table)):
         if count > _MOST_ENTRIES:
             raise BadIndexError(f"it lists over {_MOST_ENTRIES} tensors")
