@@ -1,10 +1,10 @@
 """GPT-2 on your own machine: readable, exact and fast."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from gpt2kit.config import GPTConfig
-from gpt2kit.errors import Error, require_extra
+from gpt2kit.errors import Error
+from gpt2kit.system.lazy_imports import import_on_use
 
 if TYPE_CHECKING:
     from gpt2kit.classifier import load_classifier
@@ -25,18 +25,8 @@ __all__ = [
     "load_classifier",
 ]
 
-# Imported on first use, because torch takes longer to import than a short command takes to run.
-_WITHOUT_TORCH = {
-    "LanguageModel": "language_model",
-    "load": "language_model",
-    "load_classifier": "classifier",
-}
-_WITH_TORCH = {"GPTModel": "model", "finetune": "training", "inspect": "inspection"}
-
-
-def __getattr__(name: str) -> Any:
-    if name in _WITH_TORCH:
-        require_extra("torch", f"gpt2kit.{name}")
-    elif name not in _WITHOUT_TORCH:
-        raise AttributeError(f"module 'gpt2kit' has no attribute {name!r}")
-    return getattr(import_module(f"gpt2kit.{(_WITH_TORCH | _WITHOUT_TORCH)[name]}"), name)
+__getattr__ = import_on_use(
+    __name__,
+    without_torch={"language_model": ["LanguageModel", "load"], "classifier": ["load_classifier"]},
+    with_torch={"model": ["GPTModel"], "training": ["finetune"], "inspection": ["inspect"]},
+)

@@ -194,5 +194,8 @@ class GPTModel(nn.Module):
 
     @classmethod
     def from_pretrained(cls, source: Source = "124M", **options: Any) -> Self:
-        """A size, Hub id, folder or file, as a model in eval mode. `options` are `open_checkpoint`'s."""
+        """The model in `source`: a size, Hub id, folder or file. It is on the CPU, in eval mode.
+
+        `options`, such as `n_heads` and `tokenizer`, are those of `gpt2kit.checkpoints.open_checkpoint`.
+        """
         return instantiate(cls, open_checkpoint(source, **options))

@@ -7,10 +7,10 @@ from torch import nn
 
 from gpt2kit.checkpoints import Checkpoint, Source, use_tokenizer
 from gpt2kit.checkpoints.checkpoint import default_labels
+from gpt2kit.checkpoints.formats.pickles import from_state_dict
 from gpt2kit.checkpoints.instantiate import instantiate, origin_of
 from gpt2kit.checkpoints.layouts import bare_name
-from gpt2kit.checkpoints.pickles import from_state_dict
-from gpt2kit.checkpoints.vocabulary import tokenizer_loader
+from gpt2kit.checkpoints.tokenizer_files import tokenizer_loader
 from gpt2kit.checkpoints.weights import Weights
 from gpt2kit.errors import ArgumentError, CheckpointError
 from gpt2kit.model import GPTModel

@@ -23,7 +23,7 @@ from torch import nn
 
 import gpt2kit
 from gpt2kit import textbook
-from gpt2kit.checkpoints.vocabulary import gpt2_tokenizer
+from gpt2kit.checkpoints.tokenizer_files import gpt2_tokenizer
 from gpt2kit.textbook import GPTModel, MultiHeadAttention, generate_text_simple, load_weights_into_gpt
 
 SENTENCE = "Every effort moves you forward.\n\nThe first step is to understand"

@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import replace
-from typing import Any
+from typing import Protocol
 
 from torch import nn
 
@@ -19,8 +19,14 @@ from gpt2kit.tokenizer import Tokenizer
 __all__ = ["Candidate", "Lens", "Trace", "inspect"]
 
 
+class Loaded(Protocol):
+    """What `gpt2kit.load` and `gpt2kit.load_classifier` return."""
+
+    checkpoint: Checkpoint
+
+
 def inspect(
-    model: Any,
+    model: nn.Module | Source | Loaded,
     text: str,
     *,
     top: int = 10,
@@ -33,7 +39,8 @@ def inspect(
     """
     check_integer("top", top, 1)
     checkpoint = _checkpoint(model, n_heads, tokenizer)
-    vocabulary, config = checkpoint.tokenizer, checkpoint.config
+    vocabulary = checkpoint.tokenizer
+    config = checkpoint.config
     tokens = vocabulary.encode(text)
     if not tokens:
         raise ArgumentError("the text is empty: give at least one token to inspect")
@@ -67,7 +74,7 @@ def inspect(
     )
 
 
-def _checkpoint(model: Any, n_heads: int | None, tokenizer: Source | Tokenizer | None) -> Checkpoint:
+def _checkpoint(model: object, n_heads: int | None, tokenizer: Source | Tokenizer | None) -> Checkpoint:
     if isinstance(model, nn.Module):
         return checkpoint_of(model, tokenizer)
     if isinstance(model, str | os.PathLike):

@@ -1,8 +1,12 @@
-"""A trace's pictures. They use no global Matplotlib state, so they work without a display."""
+"""Pictures of attention and predictions. They use no global Matplotlib state, so they need no display.
+
+Throughout, `attention` is [layer, head, to, from], and `labels` are the text's tokens as people read them.
+"""
 
 import io
 import math
 import textwrap
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -15,10 +19,15 @@ from matplotlib.ticker import PercentFormatter
 from numpy.typing import NDArray
 
 from gpt2kit.errors import check_integer
-from gpt2kit.inspection.trace import Trace
+
+Floats = NDArray[np.float32]
+Labels = Sequence[str]
 
 # The most tokens that each picture can label legibly.
-_HEAD_TOKENS, _PANEL_TOKENS, _LENS_TOKENS, _BARS = 40, 20, 12, 40
+_HEAD_TOKENS = 40
+_PANEL_TOKENS = 20
+_LENS_TOKENS = 12
+_BARS = 40
 _FONT = "DejaVu Sans"  # ships with Matplotlib
 _TEXT: dict[str, Any] = {"family": _FONT, "parse_math": False, "usetex": False}  # "$" is only a dollar sign
 _COLOURS = "Blues"
@@ -41,7 +50,7 @@ class _View(NamedTuple):
     labels: list[str]
     note: str  # for the title, if there are others
 
-    def weights(self, attention: NDArray[np.float32]) -> NDArray[np.float64]:
+    def weights(self, attention: Floats) -> NDArray[np.float64]:
         """[..., to, from], with earlier tokens summed in a first column, and the future blank."""
         rows = attention[..., self.start : self.stop, : self.stop]
         shown = np.where(np.tri(len(self.labels), dtype=bool), rows[..., self.start :], np.nan)
@@ -54,25 +63,27 @@ class _View(NamedTuple):
         return [f"({self.start:,} earlier)", *self.labels] if self.start else self.labels
 
 
-def one_head(trace: Trace, layer: int, head: int, start: int | None) -> Figure:
-    layer, head = _index("layer", layer, len(trace.attention)), _index("head", head, trace.attention.shape[1])
-    view = _view(trace, start, _HEAD_TOKENS)
+def one_head(attention: Floats, labels: Labels, layer: int, head: int, start: int | None) -> Figure:
+    layer = _index("layer", layer, len(attention))
+    head = _index("head", head, attention.shape[1])
+    view = _view(labels, start, _HEAD_TOKENS)
     side = max(4.5, 2 + 0.19 * len(view.labels))
     figure = _figure(side + 1.2, side + 0.3, f"Attention in layer {layer}, head {head}{view.note}")
     axes = figure.subplots()
-    image = _draw_attention(axes, view.weights(trace.attention[layer, head]))
+    image = _draw_attention(axes, view.weights(attention[layer, head]))
     _label_tokens(axes, view, size=9)
     axes.set(xlabel="attends to", ylabel="token")
     _colour_bar(figure, image, "share of attention")
     return figure
 
 
-def layer_heads(trace: Trace, layer: int, start: int | None) -> Figure:
-    layer = _index("layer", layer, len(trace.attention))
-    view = _view(trace, start, _PANEL_TOKENS)
-    heads = view.weights(trace.attention[layer])
+def layer_heads(attention: Floats, labels: Labels, layer: int, start: int | None) -> Figure:
+    layer = _index("layer", layer, len(attention))
+    view = _view(labels, start, _PANEL_TOKENS)
+    heads = view.weights(attention[layer])
     columns = math.ceil(math.sqrt(len(heads)))
-    rows, side = math.ceil(len(heads) / columns), max(2.0, 0.6 + 0.13 * len(view.labels))
+    rows = math.ceil(len(heads) / columns)
+    side = max(2.0, 0.6 + 0.13 * len(view.labels))
     figure = _figure(2 + side * columns, 1.6 + side * rows, f"Attention in layer {layer}{view.note}")
     for head, weights in enumerate(heads):
         axes = figure.add_subplot(rows, columns, head + 1)
@@ -83,9 +94,9 @@ def layer_heads(trace: Trace, layer: int, start: int | None) -> Figure:
     return figure
 
 
-def all_heads(trace: Trace, start: int | None) -> Figure:
-    view = _view(trace, start, _PANEL_TOKENS)
-    weights = view.weights(trace.attention)
+def all_heads(attention: Floats, labels: Labels, start: int | None) -> Figure:
+    view = _view(labels, start, _PANEL_TOKENS)
+    weights = view.weights(attention)
     # One image of all the tiles: the largest model has 1,200 heads, too many to give each its own axes.
     tiles = np.pad(weights, [(0, 0), (0, 0), (1, 1), (1, 1)], constant_values=np.nan)
     layers, heads, height, width = tiles.shape
@@ -102,42 +113,41 @@ def all_heads(trace: Trace, start: int | None) -> Figure:
     return figure
 
 
-def lens(trace: Trace, start: int | None) -> Figure:
-    view = _view(trace, start, _LENS_TOKENS)
-    shares = trace.lens.probabilities[:, view.start : view.stop]
-    labels = [[_fit(label, 12) for label in row[view.start : view.stop]] for row in trace.lens.labels]
-    longest = max(len(label) for row in [*labels, view.labels] for label in row)
+def lens(
+    predicted: Sequence[Labels], probabilities: Floats, predicts: str, labels: Labels, start: int | None
+) -> Figure:
+    view = _view(labels, start, _LENS_TOKENS)
+    shares = probabilities[:, view.start : view.stop]
+    cells = [[_fit(label, 12) for label in row[view.start : view.stop]] for row in predicted]
+    longest = max(len(label) for row in [*cells, view.labels] for label in row)
     width = max(6.5, 2.6 + (0.15 + 0.07 * max(longest, 7)) * len(view.labels))
-    title = f"Logit lens: the {trace.predicts} that each layer would predict{view.note}"
+    title = f"Logit lens: the {predicts} that each layer would predict{view.note}"
     figure = _figure(width, max(3, 1.4 + 0.28 * len(shares)), title)
     axes = figure.subplots()
     image = axes.imshow(shares, cmap=_COLOURS, vmin=0, vmax=1, aspect="auto", origin="lower")
     for (row, column), share in np.ndenumerate(shares):
         colour = "white" if share > 0.55 else "black"
-        axes.text(column, row, labels[row][column], ha="center", va="center", size=9, color=colour, **_TEXT)
+        axes.text(column, row, cells[row][column], ha="center", va="center", size=9, color=colour, **_TEXT)
     axes.set_xticks(range(len(view.labels)), view.labels, size=9, weight="bold", **_TEXT)
-    axes.set_yticks(
-        range(len(shares)), ["embedding", *(f"layer {i}" for i in range(len(shares) - 1))], size=9
-    )
+    depths = ["embedding", *(f"layer {i}" for i in range(len(shares) - 1))]
+    axes.set_yticks(range(len(shares)), depths, size=9)
     axes.set_xlabel("after this token")
     _plain(axes)
     _colour_bar(figure, image, "probability")
     return figure
 
 
-def next_tokens(trace: Trace) -> Figure:
-    candidates = trace.next_tokens[:_BARS]
-    ending = "".join(trace.labels).replace("␣", " ")
+def next_tokens(predicted: Labels, probabilities: Sequence[float], predicts: str, labels: Labels) -> Figure:
+    shares = probabilities[:_BARS]
+    ending = "".join(labels).replace("␣", " ")
     quoted = _drawable(ending[-60:])
     quoted = quoted if len(ending) <= 60 and len(quoted) <= 60 else f"…{quoted[-60:]}"
-    figure = _figure(7, max(2.5, 1.3 + 0.3 * len(candidates)), f"The {trace.predicts} after\n“{quoted}”")
+    figure = _figure(7, max(2.5, 1.3 + 0.3 * len(shares)), f"The {predicts} after\n“{quoted}”")
     axes = figure.subplots()
-    shares = [candidate.probability for candidate in candidates]
     bars = axes.barh(range(len(shares)), shares, color="#2171b5")
-    axes.bar_label(
-        bars, [f"{share:.1%}" if share >= 0.001 else "<0.1%" for share in shares], padding=3, size=9
-    )
-    axes.set_yticks(range(len(shares)), [_fit(candidate.label, 24) for candidate in candidates], **_TEXT)
+    percentages = [f"{share:.1%}" if share >= 0.001 else "<0.1%" for share in shares]
+    axes.bar_label(bars, percentages, padding=3, size=9)
+    axes.set_yticks(range(len(shares)), [_fit(label, 24) for label in predicted[:_BARS]], **_TEXT)
     axes.set(xlabel="probability", ylim=(len(shares) - 0.4, -0.6))
     axes.margins(x=0.12)
     axes.xaxis.set_major_formatter(PercentFormatter(1))
@@ -150,12 +160,12 @@ def _index(name: str, index: int, count: int) -> int:
     return index % count
 
 
-def _view(trace: Trace, start: int | None, most: int) -> _View:
-    count = len(trace.tokens)
+def _view(labels: Labels, start: int | None, most: int) -> _View:
+    count = len(labels)
     start = max(0, count - most) if start is None else _index("start", start, count)
     stop = min(count, start + most)
     note = "" if stop - start == count else f"\ntokens {start:,} to {stop - 1:,} of {count:,}"
-    return _View(start, stop, [_fit(label, 14) for label in trace.labels[start:stop]], note)
+    return _View(start, stop, [_fit(label, 14) for label in labels[start:stop]], note)
 
 
 def _figure(width: float, height: float, title: str) -> Figure:
@@ -174,7 +184,8 @@ def _draw_attention(axes: Axes, weights: NDArray[np.float64], **placement: Any) 
 
 
 def _label_tokens(axes: Axes, view: _View, size: int, rows: bool = True, columns: bool = True) -> None:
-    below, beside = view.sources if columns else [], view.labels if rows else []
+    below = view.sources if columns else []
+    beside = view.labels if rows else []
     axes.set_xticks(range(len(below)), below, size=size, rotation=90, **_TEXT)
     axes.set_yticks(range(len(beside)), beside, size=size, **_TEXT)
 

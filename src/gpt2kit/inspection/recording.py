@@ -3,12 +3,11 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import cast
 
 import torch
 from torch import Tensor, nn
 
-from gpt2kit.model import GPTModel, MultiHeadAttention, TransformerBlock
+from gpt2kit.model import Attend, GPTModel, MultiHeadAttention
 from gpt2kit.system.memory import require_memory
 
 _LENS_ROWS = 256  # at a time, so that a long text's logits are never all held
@@ -29,37 +28,27 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 def record(model: GPTModel, tokens: list[int]) -> tuple[Tensor, Tensor]:
     """Attention [layer, head, to, from] and hidden states [layer + 1, token, width], on the CPU."""
-    blocks = cast(list[TransformerBlock], list(model.trf_blocks))
-    shape = (len(blocks), blocks[0].att.num_heads, len(tokens), len(tokens))
+    layers = model.attention_layers
+    shape = (len(layers), layers[0].num_heads, len(tokens), len(tokens))
     require_memory(4 * math.prod(shape), f"the attention of {len(tokens):,} tokens", "use a shorter text")
     attention = torch.empty(shape, dtype=torch.float32, device="cpu")
-    x = model.embed(torch.tensor([tokens], device=model.tok_emb.weight.device))
-    states = [x[0].float().cpu()]
-    for block, weights in zip(blocks, attention, strict=True):
-        with _recording(block.att, weights):
-            x = block(x)
-        states.append(x[0].float().cpu())
-    return attention, torch.stack(states)
+    states = [model.embed(torch.tensor([tokens], device=model.tok_emb.weight.device))]
+    with model.override_attention(map(_recording, layers, attention)):
+        for block in model.trf_blocks:
+            states.append(block(states[-1]))
+    return attention, torch.cat(states).float().cpu()
 
 
-@contextmanager
-def _recording(layer: MultiHeadAttention, weights: Tensor) -> Iterator[None]:
-    """Fills `weights` with the shares that fused attention uses but never writes out."""
-    attend, was_assigned = layer.attend, "attend" in vars(layer)
+def _recording(layer: MultiHeadAttention, weights: Tensor) -> Attend:
+    """Also fills `weights` with the attention weights, which fused attention never writes out."""
 
-    def attend_and_record(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         scores = queries[0].float() @ keys[0].float().mT / math.sqrt(queries.shape[-1])
         future = torch.ones_like(scores[0], dtype=torch.bool).triu(1)
         weights.copy_(scores.masked_fill_(future, -math.inf).softmax(-1))
-        return attend(queries, keys, values)
+        return layer.attend(queries, keys, values)
 
-    vars(layer)["attend"] = attend_and_record
-    try:
-        yield
-    finally:
-        del vars(layer)["attend"]
-        if was_assigned:
-            vars(layer)["attend"] = attend
+    return attend
 
 
 def likeliest(model: GPTModel, states: Tensor, count: int, vocabulary: int | None) -> tuple[Tensor, Tensor]:

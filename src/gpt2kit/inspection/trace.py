@@ -42,21 +42,22 @@ class Trace:
 
     def plot_head(self, layer: int = 0, head: int = 0, start: int | None = None) -> "Figure":
         """Where each token looks, in one head."""
-        return _figures().one_head(self, layer, head, start)
+        return _figures().one_head(self.attention, self.labels, layer, head, start)
 
     def plot_heads(self, layer: int | None = None, start: int | None = None) -> "Figure":
         """Every head of the model at a glance, or those of one layer with their tokens."""
         if layer is None:
-            return _figures().all_heads(self, start)
-        return _figures().layer_heads(self, layer, start)
+            return _figures().all_heads(self.attention, self.labels, start)
+        return _figures().layer_heads(self.attention, self.labels, layer, start)
 
     def plot_lens(self, start: int | None = None) -> "Figure":
         """The prediction forming, layer by layer."""
-        return _figures().lens(self, start)
+        return _figures().lens(self.lens.labels, self.lens.probabilities, self.predicts, self.labels, start)
 
     def plot_next(self) -> "Figure":
         """The likeliest next tokens, as bars."""
-        return _figures().next_tokens(self)
+        _, predicted, probabilities = zip(*self.next_tokens, strict=True)
+        return _figures().next_tokens(predicted, probabilities, self.predicts, self.labels)
 
     def __repr__(self) -> str:
         layers, heads, tokens, _ = self.attention.shape

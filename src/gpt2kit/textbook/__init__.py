@@ -1,9 +1,8 @@
 """The calls that notebooks from "Build a Large Language Model (From Scratch)" make, without TensorFlow."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from gpt2kit.errors import require_extra
+from gpt2kit.system.lazy_imports import import_on_use
 from gpt2kit.textbook.params import download_and_load_gpt2, latest_checkpoint, load_gpt2_params_from_tf_ckpt
 
 if TYPE_CHECKING:
@@ -27,20 +26,16 @@ __all__ = [
 ]
 
 # Imported on first use, so that reading a checkpoint into NumPy needs no torch.
-_WITH_TORCH = {
-    "model": ("GPTModel", "MultiHeadAttention"),
-    "textbook.greedy": ("generate_text_simple",),
-    "textbook.loading": ("load_weights", "load_weights_into_gpt"),
-    "textbook.tokens": ("gpt_tokenizer", "text_to_token_ids", "token_ids_to_text"),
-}
-
-
-def __getattr__(name: str) -> Any:
-    for module, names in _WITH_TORCH.items():
-        if name in names:
-            require_extra("torch", f"{__name__}.{name}")
-            return getattr(import_module(f"gpt2kit.{module}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = import_on_use(
+    __name__,
+    without_torch={},
+    with_torch={
+        "model": ("GPTModel", "MultiHeadAttention"),
+        "textbook.greedy": ("generate_text_simple",),
+        "textbook.loading": ("load_weights", "load_weights_into_gpt"),
+        "textbook.tokens": ("gpt_tokenizer", "text_to_token_ids", "token_ids_to_text"),
+    },
+)
 
 
 def __dir__() -> list[str]:

@@ -10,7 +10,7 @@ from torch import nn
 
 from gpt2kit.checkpoints.instantiate import as_tensor, set_parameter
 from gpt2kit.checkpoints.layouts import BOOK, COURSE, bare_name, find_layout
-from gpt2kit.checkpoints.stored import Floats
+from gpt2kit.checkpoints.tensors import Floats
 from gpt2kit.errors import ArgumentError
 from gpt2kit.model import GPTModel
 from gpt2kit.textbook.params import weights_of
@@ -20,6 +20,10 @@ def load_weights_into_gpt(gpt: nn.Module, params: Mapping[str, Any]) -> None:
     """Copy `params` into a model named as in the book or the course. If anything misfits, nothing changes.
 
     The model keeps its device and type. One built with `qkv_bias=False` gains the biases, which GPT-2 needs.
+
+    Args:
+        gpt: A `GPTModel`, or your own class. It is changed in place.
+        params: What `download_and_load_gpt2` returns second.
     """
     weights = weights_of(params)
     config, tensors = weights.assemble(weights.infer_config(n_heads=1))  # no shape depends on the heads

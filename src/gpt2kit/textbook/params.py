@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from gpt2kit.checkpoints import open_checkpoint
+from gpt2kit.checkpoints.formats.tensorflow import HPARAMS, latest_prefix, map_variables, openai_name
 from gpt2kit.checkpoints.hub import HubRepository
 from gpt2kit.checkpoints.layouts import OPENAI
 from gpt2kit.checkpoints.sources import REPOSITORIES, weights_files
-from gpt2kit.checkpoints.stored import Floats, InMemory
-from gpt2kit.checkpoints.tensorflow import HPARAMS, latest_prefix, map_variables, openai_name
+from gpt2kit.checkpoints.tensors import Floats, InMemory
 from gpt2kit.checkpoints.weights import Weights, export
 from gpt2kit.config import SIZES, GPTConfig
 from gpt2kit.errors import ArgumentError, CheckpointError
@@ -22,13 +22,22 @@ from gpt2kit.system.atomic import atomic_path
 from gpt2kit.system.memory import require_memory
 
 Params = dict[str, Any]
-_HUB_FILES = ("config.json", "vocab.json", "merges.txt", "model.safetensors")  # the weights mark it whole
+_HUB_WEIGHTS = "model.safetensors"
+_HUB_FILES = ("config.json", "vocab.json", "merges.txt", _HUB_WEIGHTS)  # the weights, last, mark it whole
 
 
 def download_and_load_gpt2(
     model_size: str, models_dir: str | os.PathLike[str]
 ) -> tuple[dict[str, int], Params]:
-    """Read the checkpoint in `models_dir/model_size`, first fetching the Hub's copy if there is none."""
+    """Read the checkpoint in `models_dir/model_size`, first fetching the Hub's copy if there is none.
+
+    Args:
+        model_size: "124M", "355M", "774M" or "1558M".
+        models_dir: The folder that holds a folder for each size.
+
+    Returns:
+        `settings`, as in hparams.json, and `params`, the weights as nested dicts of NumPy arrays.
+    """
     folder = Path(models_dir, str(model_size)).expanduser()
     if not (folder.is_dir() and weights_files(folder)):
         _fetch(str(model_size), folder)
@@ -40,13 +49,21 @@ def latest_checkpoint(folder: str | os.PathLike[str]) -> str | None:
     path = Path(folder).expanduser()
     if prefix := latest_prefix(path):
         return str(prefix)
-    return str(path / _HUB_FILES[-1]) if (path / _HUB_FILES[-1]).is_file() else None
+    return str(path / _HUB_WEIGHTS) if (path / _HUB_WEIGHTS).is_file() else None
 
 
 def load_gpt2_params_from_tf_ckpt(
     ckpt_path: str | os.PathLike[str] | None, settings: Mapping[str, int]
 ) -> Params:
-    """Every tensor's checksum is verified. `settings` is the content of hparams.json."""
+    """Read a checkpoint without TensorFlow, verifying every tensor's checksum.
+
+    Args:
+        ckpt_path: What `latest_checkpoint` returned.
+        settings: The content of hparams.json. It must describe this checkpoint.
+
+    Returns:
+        `params`, the weights as nested dicts of NumPy arrays.
+    """
     if ckpt_path is None:
         raise ArgumentError("ckpt_path is None, so its folder held no checkpoint: check the folder's name")
     found, params = _read(Path(ckpt_path).expanduser(), settings.get("n_head"))
@@ -94,7 +111,8 @@ def _nest(tensors: Mapping[str, Floats], n_layers: int) -> Params:
     params: Params = {"blocks": [{} for _ in range(n_layers)]}
     for name, tensor in tensors.items():
         *scopes, leaf = name.split(".")
-        key = "b" if leaf == "bias" else "g" if scopes[-1].startswith("ln_") else "w"
+        weight_key = "g" if scopes[-1].startswith("ln_") else "w"  # a norm's gain, or a matrix
+        key = "b" if leaf == "bias" else weight_key
         if scopes[0] == "h":
             layer = params["blocks"][int(scopes[1])]
             for scope in scopes[2:]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gpt2kit.checkpoints import Source
-from gpt2kit.checkpoints.vocabulary import open_tokenizer
+from gpt2kit.checkpoints.tokenizer_files import open_tokenizer
 from gpt2kit.errors import ArgumentError
 from gpt2kit.tokenizer import END_OF_TEXT, Tokenizer
 
