@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gpt2kit
-from gpt2kit.training import records, tasks
+from gpt2kit.training import tasks
 from gpt2kit.training.examples import hold_out, shuffled_batches, steps_per_epoch
 from gpt2kit.training.settings import new_settings
 
@@ -96,9 +96,7 @@ def test_bad_data_is_refused_before_the_model_is_looked_for(prepare, tmp_path, t
 
 def test_sms_collection_keeps_every_row_and_no_text_is_on_both_sides(data):
     settings = new_settings("classify", {})
-    train, held_out = records.split(
-        records.read_labelled(data / "SMSSpamCollection.tsv", settings), None, settings
-    )
+    train, held_out = tasks.classify.read(data / "SMSSpamCollection.tsv", None, settings, data / "out")
     assert Counter(row.answer for row in train.rows + held_out.rows) == {"ham": 4827, "spam": 747}
     assert not {row.text.lower() for row in train.rows} & {row.text.lower() for row in held_out.rows}
     assert 70 <= sum(row.answer == "spam" for row in held_out.rows) <= 80

@@ -12,7 +12,7 @@ import gpt2kit
 from gpt2kit.checkpoints import open_checkpoint
 from gpt2kit.modules import build_model
 from gpt2kit.training import Example, Trainer, hardware
-from gpt2kit.training.head_loss import head_losses
+from gpt2kit.training.cross_entropy import linear_cross_entropy
 from gpt2kit.training.objective import Objective, pack
 from gpt2kit.training.pooling import start_from_average
 
@@ -46,7 +46,7 @@ def test_head_loss_and_gradients_equal_cross_entropy(rows, vocabulary, accumulat
     expected = F.cross_entropy(hidden @ head.T, targets, reduction="none")
     to_hidden, to_head = torch.autograd.grad(expected @ weights, (hidden, head))
     head.grad = torch.ones_like(head) if accumulate else None
-    losses = head_losses(hidden, head, targets, torch.float32)
+    losses = linear_cross_entropy(hidden, head, targets, torch.float32)
     (losses @ weights).backward()
     torch.testing.assert_close(
         (losses, hidden.grad, head.grad), (expected, to_hidden, to_head + accumulate), atol=2e-5, rtol=1e-4
@@ -59,7 +59,7 @@ def test_bfloat16_loss_is_accurate_when_logits_lie_near_minus_100():
     hidden[:, 0], head[:, 0] = 200, -0.5
     expected = F.cross_entropy(hidden @ head.T, targets, reduction="none")
     plain = F.cross_entropy((hidden.bfloat16() @ head.bfloat16().T).float(), targets, reduction="none")
-    ours = head_losses(hidden, head, targets, torch.bfloat16)
+    ours = linear_cross_entropy(hidden, head, targets, torch.bfloat16)
     assert ours.dtype == torch.float32
     assert (ours - expected).abs().max() < 0.03 < 0.15 < (plain - expected).abs().max()
 

@@ -9,7 +9,7 @@ from gpt2kit.errors import require_extra
 from gpt2kit.system.terminal import escape
 
 if TYPE_CHECKING:
-    from gpt2kit.training import Result
+    from gpt2kit.training import FinetuneResult
 
 _WIDEST_MATRIX = 12
 
@@ -114,13 +114,12 @@ def finetune(
         _print_result(result)
 
 
-def _print_result(result: "Result") -> None:
-    early = " (stopped early)" * result.stopped_early
+def _print_result(result: "FinetuneResult") -> None:
+    early = " (stopped early)" if result.stopped_early else ""
     print(f"saved          {result.out}, from step {result.best_step:,} of {result.steps:,}{early}")
     if result.eval_loss is not None and result.initial_loss is not None:
-        worse = " (no better: try a lower --learning-rate, or more data)" * (
-            result.eval_loss >= result.initial_loss
-        )
+        is_better = result.eval_loss < result.initial_loss
+        worse = "" if is_better else " (no better: try a lower --learning-rate, or more data)"
         print(f"held-out loss  {result.initial_loss:.3f} before, {result.eval_loss:.3f} after{worse}")
     if result.accuracy is None:
         return
@@ -138,12 +137,7 @@ def _print_result(result: "Result") -> None:
     if len(names) <= _WIDEST_MATRIX:
         _print_table(["true \\ predicted", *names], *([name, *counts] for name, counts in rows))
     else:  # the same matrix, as a list of its cells that are not 0
-        cells = (
-            [true, names[column], count]
-            for true, counts in rows
-            for column, count in enumerate(counts)
-            if count
-        )
+        cells = ([true, names[i], count] for true, counts in rows for i, count in enumerate(counts) if count)
         _print_table(["true", "predicted", "texts"], *cells)
 
 

@@ -26,6 +26,8 @@ class Example(NamedTuple):
 
 @dataclass
 class Dataset:
+    """A task's data, tokenized and split."""
+
     train: Sequence[Example]
     held_out: Sequence[Example]
     notes: list[str] = field(default_factory=list)  # a count of everything that was cut or left out
@@ -33,6 +35,7 @@ class Dataset:
     template: Mapping[str, str] | None = None
 
     def fingerprint(self) -> str:
+        """Changes if any example does. Saved runs hold it, so its recipe is part of their format."""
         digest = hashlib.sha256(json.dumps([self.labels, len(self.train), len(self.held_out)]).encode())
         for example in chain(self.train, self.held_out):
             for ids in example:
@@ -49,7 +52,8 @@ def keys_of(contents: Iterable[bytes]) -> NDArray[np.uint64]:
 def hold_out(keys: NDArray, wanted: float, seed: int) -> NDArray[np.bool_]:
     """Marks about `wanted` keys, at random. Equal keys go together, and at least half stay behind."""
     _, group_of, sizes = np.unique(keys, return_inverse=True, return_counts=True)
-    chosen, count = np.zeros(len(sizes), bool), 0
+    chosen = np.zeros(len(sizes), bool)
+    count = 0
     for group in np.random.default_rng(seed).permutation(len(sizes)):
         if count >= max(1, round(wanted)):
             break
@@ -60,7 +64,8 @@ def hold_out(keys: NDArray, wanted: float, seed: int) -> NDArray[np.bool_]:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    """As in "1 row" and "2,000 rows"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def first_few(items: Sequence[object]) -> str:
@@ -85,4 +90,5 @@ def shuffled_batches(n_examples: int, batch_size: int, seed: int, first_step: in
     while True:
         order = np.random.default_rng([seed, epoch]).permutation(n_examples)
         yield from np.array_split(order, n_batches)[skipped:]  # no last batch of one example
-        epoch, skipped = epoch + 1, 0
+        epoch += 1
+        skipped = 0

@@ -29,6 +29,7 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def arithmetic(precision: str, device: torch.device) -> torch.dtype:
+    """The type of the matrix products, for the `precision` option."""
     if precision == "bfloat16" and not has_bfloat16(device):
         raise ArgumentError(f"this {device.type} device has no bfloat16 arithmetic: use --precision float32")
     return torch.bfloat16 if precision != "float32" and has_bfloat16(device) else torch.float32
@@ -67,11 +68,8 @@ def bytes_per_token(
     config: GPTConfig, n_frozen_blocks: int, longest: int, dtype: torch.dtype, device: torch.device
 ) -> int:
     """What the backward pass needs kept, in the head and the blocks above the frozen ones."""
-    block = (
-        2 * 4 * config.emb_dim
-        + 4 * 4 * config.emb_dim
-        + dtype.itemsize * (5 * config.emb_dim + 2 * config.inner_dim)
-    )
+    block = 6 * 4 * config.emb_dim  # the residual stream and its norms, which are always float32
+    block += dtype.itemsize * (5 * config.emb_dim + 2 * config.inner_dim)
     if device.type != "cuda" and (config.drop_rate or device.type == "mps" or dtype == torch.bfloat16):
         block += 3 * dtype.itemsize * config.n_heads * longest  # attention is not fused there
     head = config.n_outputs * (dtype.itemsize + (0 if device.type == "cpu" else 8))

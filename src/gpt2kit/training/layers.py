@@ -38,7 +38,7 @@ class LoRA(nn.Module):
 
 
 def starting_model(base: Checkpoint, dataset: Dataset, settings: Settings) -> GPTModel:
-    """On the CPU, with gradients required of just the weights that `settings.train` names."""
+    """On the CPU: random weights, or the base's with a head for the dataset's labels."""
     config = replace(base.config, drop_rate=settings.dropout, n_labels=len(dataset.labels))
     if settings.from_scratch:
         require_memory(4 * config.n_parameters, "a model of this shape")
@@ -54,6 +54,7 @@ def starting_model(base: Checkpoint, dataset: Dataset, settings: Settings) -> GP
 
 
 def check_base(base: Checkpoint, settings: Settings) -> None:
+    """Refuses a model that does not suit the task or the options."""
     if base.config.n_labels and settings.task != "classify":
         raise CheckpointError(
             f"{base.name} is a classifier and cannot predict text: start from a language model"
@@ -67,6 +68,7 @@ def check_base(base: Checkpoint, settings: Settings) -> None:
 
 
 def weights_checksum(model: GPTModel) -> int:
+    """Tells a resumed run whether it was given the model that it began from."""
     checksum = 0
     for parameter in model.parameters():
         checksum = zlib.crc32(parameter.detach().numpy().data, checksum)
@@ -74,6 +76,7 @@ def weights_checksum(model: GPTModel) -> int:
 
 
 def choose_trained(model: GPTModel, settings: Settings) -> None:
+    """Freezes all but the weights that `settings.train` names, and adds the LoRA layers."""
     if settings.train == "all":
         return
     model.requires_grad_(False)

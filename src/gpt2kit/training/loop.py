@@ -19,7 +19,7 @@ from gpt2kit.training.examples import Dataset, shuffled_batches
 from gpt2kit.training.folder import RunFolder, SavedRun
 from gpt2kit.training.report import count_pairs, loss_plot
 from gpt2kit.training.settings import Schedule, Settings
-from gpt2kit.training.step import Trainer
+from gpt2kit.training.trainer import Trainer
 
 _PROBE_EXAMPLES = 8
 
@@ -29,7 +29,7 @@ class DivergedError(Error):
 
 
 @dataclass
-class Loop:
+class TrainingLoop:
     """A step depends only on the trainer's state and the step's number, so a saved run goes on exactly."""
 
     trainer: Trainer
@@ -42,12 +42,15 @@ class Loop:
     log: Callable[[str], None]
 
     def __post_init__(self) -> None:
-        self.cluster, self.schedule = self.trainer.cluster, Schedule(**self.run.schedule)
+        self.world = self.trainer.world
+        self.schedule = Schedule(**self.run.schedule)
 
     def train(self) -> None:
+        """Steps, evaluates and saves until the run has finished, or a signal stops it."""
         run, settings = self.run, self.settings
         batches = shuffled_batches(len(self.dataset.train), settings.batch_size, settings.seed, run.step)
-        started, last_save = time.monotonic() - run.seconds, time.monotonic()
+        last_save = time.monotonic()
+        started = last_save - run.seconds
         self.progress(run.step, self.schedule.steps, "")
         if self.dataset.held_out and not run.step:
             run.initial = self._evaluate()
@@ -57,9 +60,7 @@ class Loop:
             while not run.finished:
                 record = self._step(next(batches))
                 run.seconds = record["seconds"] = round(time.monotonic() - started, 3)
-                recent_loss = (
-                    record["loss"] if recent_loss is None else 0.9 * recent_loss + 0.1 * record["loss"]
-                )
+                recent_loss = 0.9 * (recent_loss or record["loss"]) + 0.1 * record["loss"]
                 self.progress(run.step, self.schedule.steps, f"loss {recent_loss:.3f}")
                 run.finished = run.step == self.schedule.steps
                 if self.dataset.held_out and (run.finished or run.step % self.schedule.eval_every == 0):
@@ -68,30 +69,29 @@ class Loop:
                     self._record(record, {})
                 # The processes must agree, although a signal may reach only one and their clocks differ.
                 is_due = time.monotonic() - last_save >= settings.save_every
-                signals, dues = zip(*self.cluster.gather((max(received, default=0), is_due)), strict=True)
-                if run.finished or any(signals) or dues[0]:
+                signals, dues = zip(*self.world.all_gather((max(received, default=0), is_due)), strict=True)
+                stop = max(signals)
+                if run.finished or stop or dues[0]:
                     self._save()
                     last_save = time.monotonic()
-                if any(signals) and not run.finished:
+                if stop and not run.finished:
                     self.log(f"Stopped and saved at step {run.step:,}: pass --resume to go on.")
-                    raise (
-                        KeyboardInterrupt if max(signals) == signal.SIGINT else SystemExit(128 + max(signals))
-                    )
+                    raise KeyboardInterrupt if stop == signal.SIGINT else SystemExit(128 + stop)
 
     def _step(self, indices: np.ndarray) -> dict[str, Any]:
         step = self.run.step + 1
-        seeds = np.random.SeedSequence([self.settings.seed, step, self.cluster.rank])
+        seeds = np.random.SeedSequence([self.settings.seed, step, self.world.rank])
         torch.manual_seed(int(seeds.generate_state(1)[0]))  # for dropout
         learning_rate = self.schedule.learning_rate(step, self.settings)
         examples = [self.dataset.train[index] for index in indices]
         loss = float(self.trainer.step(examples, learning_rate))
         self.run.step = step
         if step == 1:
-            guessing = math.log(self.trainer.objective.model.config.n_outputs)
-            self.run.loss_limit = 5 + 2 * max(guessing, loss, self.run.initial.get("loss", 0))
+            chance_loss = math.log(self.trainer.objective.model.config.n_outputs)
+            self.run.loss_limit = 5 + 2 * max(chance_loss, loss, self.run.initial.get("loss", 0))
         # One wrongly labelled text can give a classifier's batch any loss at all.
         limit = math.inf if self.dataset.labels else self.run.loss_limit
-        self._require_sane(loss < limit, f"the loss is {loss:.4g}")
+        self._check_divergence(loss < limit, f"the loss is {loss:.4g}")
         return {
             "step": step,
             "epoch": round(step / self.schedule.steps_per_epoch, 4),
@@ -115,11 +115,12 @@ class Loop:
                 "pairs": count_pairs(true.tolist(), logits.argmax(1).tolist()),
             }
 
-        return self.cluster.on_leader(classify)
+        return self.world.run_on_main(classify)
 
     def _evaluate_and_keep(self, record: dict[str, Any]) -> None:
-        run, settings, now = self.run, self.settings, self._evaluate()
-        self._require_sane(now["loss"] < run.loss_limit, f"the held-out loss is {now['loss']:.4g}")
+        run, settings = self.run, self.settings
+        now = self._evaluate()
+        self._check_divergence(now["loss"] < run.loss_limit, f"the held-out loss is {now['loss']:.4g}")
         self._record(record, now)
         if not run.best or _merit(now) > _merit(run.best):
             run.best = now
@@ -138,21 +139,20 @@ class Loop:
 
     def _record(self, record: dict[str, Any], evaluation: dict[str, Any]) -> None:
         record |= {f"eval_{name}": evaluation[name] for name in ("loss", "accuracy") if name in evaluation}
-        self.cluster.on_leader(lambda: self.folder.append_metrics(record))
+        self.world.run_on_main(lambda: self.folder.append_metrics(record))
         if evaluation:
             accuracy = f", accuracy {evaluation['accuracy']:.1%}" if "accuracy" in evaluation else ""
             self.log(f"Step {record['step']:,}: held-out loss {evaluation['loss']:.3f}{accuracy}")
 
     def _save_model(self) -> None:
-        self.cluster.on_leader(lambda: self.folder.save_model(self.snapshot()))
+        self.world.run_on_main(lambda: self.folder.save_model(self.snapshot()))
 
     def _save(self) -> None:
         # A step's loss is measured before its update, so the latest update has not been checked yet.
-        loss, state = self.trainer.loss(self.dataset.train[:_PROBE_EXAMPLES]), self.trainer.state()
-        self._require_sane(loss < self.run.loss_limit, f"the loss is {loss:.4g}")
-        self._require_sane(
-            all(tensor.sum().isfinite() for tensor in state.values()), "weights are not finite"
-        )
+        loss = self.trainer.loss(self.dataset.train[:_PROBE_EXAMPLES])
+        state = self.trainer.state()
+        self._check_divergence(loss < self.run.loss_limit, f"the loss is {loss:.4g}")
+        self._check_divergence(all(t.sum().isfinite() for t in state.values()), "weights are not finite")
         if not self.run.kept:  # nothing has been evaluated, so the latest weights are the best guess
             self._save_model()
 
@@ -160,10 +160,10 @@ class Loop:
             self.folder.save_plot(loss_plot(self.folder.read_metrics(), self.run.kept.get("step")))
             self.folder.save_run(self.run, state)
 
-        self.cluster.on_leader(write)
+        self.world.run_on_main(write)
 
-    def _require_sane(self, is_sane: bool, symptom: str) -> None:
-        if not is_sane:
+    def _check_divergence(self, is_healthy: bool, symptom: str) -> None:
+        if not is_healthy:
             raise DivergedError(
                 f"training diverged at step {self.run.step:,} ({symptom}); "
                 f"anything saved in {self.folder.name} is from before that: "

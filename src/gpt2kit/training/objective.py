@@ -12,15 +12,15 @@ from torch.nn import functional as F
 
 from gpt2kit.model import GPTModel, MultiHeadAttention
 from gpt2kit.training import cpu_bfloat16
+from gpt2kit.training.cross_entropy import linear_cross_entropy
 from gpt2kit.training.examples import Example
-from gpt2kit.training.head_loss import head_losses
 
 # oneDNN compiles and keeps a kernel for each new shape, so the number of rows is rounded up.
 _ROW_MULTIPLE = 16
 
 
-class Batch(NamedTuple):
-    """Examples end to end in one row. Only attention needs to know where each one starts."""
+class PackedBatch(NamedTuple):
+    """Sequence packing: examples end to end in one row. Only attention needs to know where each one starts."""
 
     inputs: Tensor  # [rows] token ids, or [rows, emb_dim] where the frozen blocks have already run
     positions: Tensor  # [rows]
@@ -32,7 +32,7 @@ class Batch(NamedTuple):
     weights: Tensor  # of each output's loss; 0 for one that only rounds the number up
 
 
-def pack(examples: Sequence[Example], device: torch.device, prefix_share: float = 0.0) -> Batch:
+def pack(examples: Sequence[Example], device: torch.device, prefix_share: float = 0.0) -> PackedBatch:
     """`prefix_share` of a label's weight is spread over every position of its text, more towards the end."""
     weights = [np.ones(len(example.targets)) for example in examples]
     if prefix_share:
@@ -58,7 +58,7 @@ def pack(examples: Sequence[Example], device: torch.device, prefix_share: float 
         for n, end in zip(lengths, ends, strict=True)
     ]
     answers = [len(example.targets) for example in examples]
-    return Batch(
+    return PackedBatch(
         inputs=tensor([example.tokens for example in examples]),
         positions=tensor([np.arange(n) for n in lengths]),
         grid=(len(examples), longest),
@@ -85,14 +85,16 @@ class Objective(nn.Module):
         super().__init__()
         self.model, self.dtype, self.n_frozen_blocks = model, dtype, count_frozen_blocks(model)
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: PackedBatch) -> Tensor:
         if self.model.config.n_labels:
             losses = F.cross_entropy(self.label_logits(batch), batch.targets, reduction="none")
         else:
-            losses = head_losses(self._outputs(batch), self.model.out_head.weight, batch.targets, self.dtype)
+            losses = linear_cross_entropy(
+                self._outputs(batch), self.model.out_head.weight, batch.targets, self.dtype
+            )
         return (losses * batch.weights).sum()
 
-    def label_logits(self, batch: Batch) -> Tensor:
+    def label_logits(self, batch: PackedBatch) -> Tensor:
         return self.model.out_head(self._outputs(batch))
 
     def train(self, mode: bool = True) -> "Objective":
@@ -102,7 +104,7 @@ class Objective(nn.Module):
             self.model.trf_blocks[:frozen].eval()
         return self
 
-    def hidden_states(self, batch: Batch, n_blocks: int | None = None) -> Tensor:
+    def hidden_states(self, batch: PackedBatch, n_blocks: int | None = None) -> Tensor:
         """[rows, emb_dim], after the first `n_blocks` (default: all)."""
         device, is_narrow = batch.inputs.device.type, self.dtype == torch.bfloat16
         with self._adapted(batch), torch.autocast(device, self.dtype) if is_narrow else nullcontext():
@@ -114,11 +116,11 @@ class Objective(nn.Module):
                 x = block(x)
         return x.squeeze(0)
 
-    def _outputs(self, batch: Batch) -> Tensor:
+    def _outputs(self, batch: PackedBatch) -> Tensor:
         return self.model.final_norm(self.hidden_states(batch).index_select(0, batch.outputs))
 
     @contextmanager
-    def _adapted(self, batch: Batch) -> Iterator[None]:
+    def _adapted(self, batch: PackedBatch) -> Iterator[None]:
         """Fits the model to this batch and device for one pass, and leaves it as it was."""
         model, on_cpu = self.model, batch.inputs.is_cpu
         stands_in = on_cpu and self.dtype == torch.bfloat16
@@ -142,7 +144,7 @@ class Objective(nn.Module):
             yield
 
 
-def _attend_apart(attend: Callable[..., Tensor], batch: Batch, *queries_keys_values: Tensor) -> Tensor:
+def _attend_apart(attend: Callable[..., Tensor], batch: PackedBatch, *queries_keys_values: Tensor) -> Tensor:
     """Runs attention on a grid with a line for each example. In and out: [1, heads, rows, head_dim]."""
 
     def spread(x: Tensor) -> Tensor:  # [examples, heads, longest, head_dim]

@@ -11,14 +11,29 @@ import numpy as np
 
 @dataclass(frozen=True)
 class LabelScore:
+    """How well one label was predicted, and how many held-out texts have it."""
+
     precision: float | None  # None if the label was never predicted
     recall: float | None  # None if no held-out text has it
     count: int
 
 
 @dataclass(frozen=True)
-class Result:
-    """The held-out figures are those of the saved model. They are None if nothing was held out."""
+class FinetuneResult:
+    """What `finetune` returns. Held-out figures are the saved model's, and None if nothing was held out.
+
+    Attributes:
+        task, out: As they were given.
+        steps: How many were taken.
+        best_step: The step after which the saved model was taken.
+        stopped_early: Whether `patience` ended the run.
+        seconds: The time spent in the training loop.
+        n_train, n_held_out: Numbers of examples.
+        initial_loss, eval_loss: The held-out loss before and after training, in nats per target.
+        notes: A line for each kind of thing that was cut or left out.
+        accuracy, labels: A classifier's, overall and for each label.
+        confusion: A classifier's counts, as `[true][predicted]` in the order of `labels`.
+    """
 
     task: str
     out: str
@@ -33,7 +48,7 @@ class Result:
     notes: list[str]
     accuracy: float | None = None
     labels: dict[str, LabelScore] = field(default_factory=dict)
-    confusion: list[list[int]] = field(default_factory=list)  # [true, predicted], in the order of `labels`
+    confusion: list[list[int]] = field(default_factory=list)
 
 
 def count_pairs(true: Sequence[int], predicted: Sequence[int]) -> list[list[int]]:
@@ -42,7 +57,7 @@ def count_pairs(true: Sequence[int], predicted: Sequence[int]) -> list[list[int]
 
 
 def label_measures(labels: Sequence[str], pairs: Sequence[Sequence[int]]) -> dict[str, Any]:
-    """`Result`'s fields for a classifier."""
+    """`FinetuneResult`'s fields for a classifier."""
     confusion = np.zeros((len(labels), len(labels)), int)
     for true, predicted, count in pairs:
         confusion[true, predicted] = count
@@ -67,9 +82,8 @@ def loss_plot(metrics: Sequence[Mapping[str, Any]], best_step: int | None) -> by
     from matplotlib.ticker import MaxNLocator
 
     def series(name: str) -> np.ndarray:
-        return np.array([(record["step"], record[name]) for record in metrics if name in record]).reshape(
-            -1, 2
-        )
+        points = [(record["step"], record[name]) for record in metrics if name in record]
+        return np.reshape(points, (-1, 2))
 
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from difflib import get_close_matches
-from typing import Any
+from typing import Annotated, Any, Literal, TypedDict, get_args, get_origin
 
 from gpt2kit.errors import ArgumentError, check_integer, check_number
 
@@ -14,41 +14,79 @@ _TASK_DEFAULTS: dict[str, dict[str, Any]] = {
     "classify": {"train": "last", "batch_size": 16},
     "instruct": {"train": "all", "batch_size": 16},
 }
-_CHOICES = {
-    "train": ("all", "last", "lora"),
-    "keep": ("best", "last"),
-    "precision": ("auto", "float32", "bfloat16"),
-}
-_COUNTS = (
-    *SHAPE,
-    "n_heads",
-    "blocks",
-    "lora_rank",
-    "max_steps",
-    "batch_size",
-    "micro_batch_size",
-    "sequence_length",
-    "eval_every",
-    "threads",
-)
-_RANGES = {
-    "epochs": (1e-6, 1e6),
-    "learning_rate": (1e-12, 1e12),
-    "warmup": (0, 1),
-    "weight_decay": (0, 1),
-    "clip": (0, 1e12),
-    "dropout": (0, 0.9),
-    "eval_fraction": (0, 0.5),
-    "patience": (0, 1e6),
-    "save_every": (0, 1e9),
-}
 # These say how a run is carried out, not what it computes, so a resumed run may change them.
 _FREE_ON_RESUME = ("device", "threads", "precision", "micro_batch_size", "save_every")
+
+Count = Annotated[int, 1]
+
+
+class FinetuneOptions(TypedDict, total=False):
+    """The keyword options of `finetune`. `None` means the default. Each number is annotated with its range.
+
+    Attributes:
+        train: Every layer, the last blocks, or a LoRA. Default: `"last"` to classify, otherwise `"all"`.
+        blocks: How many of the last blocks to train. Default: 4.
+        lora_rank: The rank of the LoRA. Default: 16.
+        from_scratch: Start from random weights, in the shape of `model`.
+        n_layers, emb_dim, n_heads, context_length: Another shape, with `from_scratch`. `n_heads` also serves
+            a file that does not say.
+        epochs: Passes over the data. Default: text 1, classify 3, instruct 2; more for little data.
+        max_steps: Take exactly this many steps, whatever `epochs` and `patience` say.
+        batch_size: Examples a step, over all processes. Default: 4 for text, otherwise 16.
+        micro_batch_size: Full-length examples computed at once, for gradient accumulation. Default: what
+            fits in memory.
+        sequence_length: The most tokens in an example. Default: 256 for text, otherwise the model's window.
+        learning_rate: AdamW's, at its peak. Default: 1e-4; 1e-3 for a LoRA; 6e-4 from scratch.
+        warmup: The share of steps over which the rate rises. It then falls linearly. Default: 0.1.
+        weight_decay: AdamW's, on matrices only. Default: 0.1.
+        clip: The greatest gradient norm, or 0 for any. Default: 1.
+        dropout: Default: 0.
+        seed: Fixes the split, the order, new weights and dropout. Default: 0.
+        eval_fraction: The share of the data to hold out, or 0 for none. Default: up to a tenth.
+        eval_every: Steps between evaluations. Default: about a sixth of the run.
+        patience: Stop early after this many epochs without a gain, or never with 0. Default: 2.
+        keep: Which model to save. Default: `"best"`.
+        save_every: Seconds between saves of the run. Default: 300.
+        text_column, label_column: A table's columns, by name or number.
+        precision: Of the matrix products. Default: the fastest that the device has.
+        device: `"auto"`, `"cpu"`, `"cuda"`, `"cuda:1"` or `"mps"`.
+        threads: CPU threads. Default: the cores that this process may use.
+    """
+
+    train: Literal["all", "last", "lora"] | None
+    blocks: Count | None
+    lora_rank: Count | None
+    from_scratch: bool | None
+    n_layers: Count | None
+    emb_dim: Count | None
+    n_heads: Count | None
+    context_length: Count | None
+    epochs: Annotated[float, 1e-6, 1e6] | None
+    max_steps: Count | None
+    batch_size: Count | None
+    micro_batch_size: Count | None
+    sequence_length: Count | None
+    learning_rate: Annotated[float, 1e-12, 1e12] | None
+    warmup: Annotated[float, 0, 1] | None
+    weight_decay: Annotated[float, 0, 1] | None
+    clip: Annotated[float, 0, 1e12] | None
+    dropout: Annotated[float, 0, 0.9] | None
+    seed: Annotated[int, 0, 2**63 - 1] | None
+    eval_fraction: Annotated[float, 0, 0.5] | None
+    eval_every: Count | None
+    patience: Annotated[float, 0, 1e6] | None
+    keep: Literal["best", "last"] | None
+    save_every: Annotated[float, 0, 1e9] | None
+    text_column: str | int | None
+    label_column: str | int | None
+    precision: Literal["auto", "float32", "bfloat16"] | None
+    device: str | None
+    threads: Count | None
 
 
 @dataclass(frozen=True)
 class Settings:
-    """None stands for a default that depends on the model or the data."""
+    """`FinetuneOptions` as a run stores them. None is a default that depends on the model or the data."""
 
     task: str
     train: str
@@ -85,7 +123,8 @@ class Settings:
         """A tenth, up to `most`, which keeps an evaluation short."""
         return min(n_examples / 10, most) if self.eval_fraction is None else n_examples * self.eval_fraction
 
-    def longest(self, window: int, default: int) -> int:
+    def max_length(self, window: int, default: int) -> int:
+        """The most tokens in an example, for a model with this window."""
         if self.sequence_length and self.sequence_length > window:
             raise ArgumentError(
                 f"--sequence-length {self.sequence_length} is beyond the model's window: use at most {window}"
@@ -94,6 +133,7 @@ class Settings:
 
 
 def flag(name: str) -> str:
+    """An option as the command spells it."""
     return "--" + name.replace("_", "-")
 
 
@@ -101,33 +141,34 @@ def checked_options(task: str, options: Mapping[str, Any]) -> dict[str, Any]:
     """The options that were given, as plain Python values."""
     if task not in _TASK_DEFAULTS:
         raise ArgumentError(f"unknown task {task!r}: use text, classify or instruct")
-    known = [field.name for field in fields(Settings)]
+    known = FinetuneOptions.__annotations__
     given = {}
     for name, value in options.items():
         if name not in known:
             close = get_close_matches({"lr": "learning_rate"}.get(name, name), known, 1)
-            remedy = f"did you mean {close[0]}?" if close else f"the options are {', '.join(known[1:])}"
+            remedy = f"did you mean {close[0]}?" if close else f"the options are {', '.join(known)}"
             raise ArgumentError(f"finetune has no option {name!r}: {remedy}")
         if value is not None:
-            given[name] = _checked_value(name, value)
+            given[name] = _checked_value(name, value, get_args(known[name])[0])
     if not given.get("from_scratch"):
         given.pop("from_scratch", None)
     return given
 
 
-def _checked_value(name: str, value: Any) -> Any:
-    if name in _COUNTS or name == "seed":
-        check_integer(name, value, int(name != "seed"), 2**63 - 1 if name == "seed" else None)
-        return int(value)
-    if name in _RANGES:
-        check_number(name, value, *_RANGES[name])
-        return float(value)
-    if name in _CHOICES and str(value).lower() not in _CHOICES[name]:
-        raise ArgumentError(f"{name} must be one of {', '.join(_CHOICES[name])}, not {value!r}")
-    return bool(value) if name == "from_scratch" else str(value).lower() if name in _CHOICES else str(value)
+def _checked_value(name: str, value: Any, annotation: Any) -> Any:
+    if get_origin(annotation) is Literal:
+        if str(value).lower() not in get_args(annotation):
+            raise ArgumentError(f"{name} must be one of {', '.join(get_args(annotation))}, not {value!r}")
+        return str(value).lower()
+    if get_origin(annotation) is Annotated:
+        annotation, *bounds = get_args(annotation)
+        check = check_integer if annotation is int else check_number
+        check(name, value, *bounds)
+    return annotation(value)
 
 
 def new_settings(task: str, given: Mapping[str, Any]) -> Settings:
+    """The defaults for a task, changed by the options that were given, which must agree with each other."""
     values = {"task": task, "learning_rate": 1e-4, **_TASK_DEFAULTS[task]}
     if given.get("from_scratch"):
         values |= {"train": "all", "learning_rate": 6e-4}
@@ -163,6 +204,8 @@ def resumed_settings(task: str, given: Mapping[str, Any], saved: Mapping[str, An
 
 @dataclass(frozen=True)
 class Schedule:
+    """How long a run is, when it is evaluated, and its learning rate."""
+
     steps: int
     steps_per_epoch: int
     eval_every: int
@@ -176,6 +219,6 @@ class Schedule:
         return cls(steps, steps_per_epoch, settings.eval_every or eval_every)
 
     def learning_rate(self, step: int, settings: Settings) -> float:
-        """For a step counted from 1: a straight rise over the warm-up, then a straight fall towards 0."""
+        """For a step counted from 1: linear warm-up, then linear decay towards 0."""
         warm = max(1, round(settings.warmup * self.steps))
         return settings.learning_rate * min(step / warm, (self.steps + 1 - step) / (self.steps + 1 - warm))

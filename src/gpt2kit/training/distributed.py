@@ -1,4 +1,4 @@
-"""The processes that share a run: several under `torchrun`, otherwise one."""
+"""Data-parallel training: the processes that share a run, several under `torchrun` and otherwise one."""
 
 import gc
 import os
@@ -17,52 +17,57 @@ Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
-class Cluster:
+class World:
+    """This process's place among the others, and the collective operations between them."""
+
     device: torch.device
     rank: int = 0
     size: int = 1
 
     @property
-    def leads(self) -> bool:
-        """The first process alone touches the output folder, so machines need no shared disk."""
+    def is_main(self) -> bool:
+        """The main process alone touches the output folder, so machines need no shared disk."""
         return self.rank == 0
 
-    def total(self, values: Tensor) -> Tensor:
+    def all_reduce(self, values: Tensor) -> Tensor:
+        """The sum of every process's `values`."""
         if self.size > 1:
             values = values.to(self.device)
             distributed.all_reduce(values)
         return values
 
-    def on_leader(self, action: Callable[[], Value]) -> Value:
-        """Runs in the first process only. Every process gets its result, or its error."""
+    def run_on_main(self, action: Callable[[], Value]) -> Value:
+        """Runs in the main process only. Every process gets its result, or its error."""
         if self.size == 1:
             return action()
         try:
-            outcome = (action() if self.leads else None, None)
+            outcome = (action() if self.is_main else None, None)
         except Error as error:
-            self.gather((None, error))
+            self.all_gather((None, error))
             raise
-        result, failure = self.gather(outcome)[0]
+        result, failure = self.all_gather(outcome)[0]
         if failure:
             raise failure
         return result
 
-    def gather(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         """Every process's value, in order of rank."""
         values = [value] * self.size
         if self.size > 1:
             distributed.all_gather_object(values, value)
         return values
 
-    def copy_from_leader(self, tensor: Tensor) -> None:
+    def broadcast(self, tensor: Tensor) -> None:
+        """Fills `tensor` with the main process's."""
         if self.size > 1:
             distributed.broadcast(tensor, 0)
 
 
 @contextmanager
-def join_cluster(device: torch.device) -> Iterator[Cluster]:
+def join_world(device: torch.device) -> Iterator[World]:
+    """Joins the process group that torchrun's environment describes, if there is one."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "LOCAL_RANK" not in os.environ:
-        yield Cluster(device)
+        yield World(device)
         return
     if device.type == "cuda":
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
@@ -74,7 +79,7 @@ def join_cluster(device: torch.device) -> Iterator[Cluster]:
         use_nccl = device.type == "cuda" and distributed.is_nccl_available()
         distributed.init_process_group("nccl" if use_nccl else "gloo")
     try:
-        yield Cluster(device, distributed.get_rank(), distributed.get_world_size())
+        yield World(device, distributed.get_rank(), distributed.get_world_size())
     finally:
         if not already_joined:
             # The group's threads need the GIL to finish. They abort the process if they outlive Python,

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from gpt2kit.model import GPTModel
-from gpt2kit.training.cluster import Cluster
+from gpt2kit.training.distributed import World
 from gpt2kit.training.examples import Example
 from gpt2kit.training.hardware import arithmetic
 from gpt2kit.training.objective import Objective, pack
@@ -21,8 +21,16 @@ _PREFIX_SHARE = 0.3
 class Trainer:
     """Trains the parameters of `model` that require gradients, on the device where they lie.
 
-    trainer = Trainer(model)
-    loss = trainer.step([Example(ids[:-1], ids[1:]) for ids in rows], learning_rate=1e-4)
+        trainer = Trainer(model)
+        loss = trainer.step([Example(ids[:-1], ids[1:]) for ids in rows], learning_rate=1e-4)
+
+    Args:
+        model: It is changed in place.
+        precision: Of the matrix products: `"auto"`, `"float32"` or `"bfloat16"`.
+        weight_decay: AdamW's, on matrices only.
+        clip: The greatest gradient norm, or 0 for any.
+        micro_batch_tokens: The most tokens computed at once. A larger batch's gradients are accumulated.
+        world: The processes that share each batch. Default: this one alone.
     """
 
     def __init__(
@@ -33,11 +41,12 @@ class Trainer:
         weight_decay: float = 0.1,
         clip: float = 1.0,
         micro_batch_tokens: int | None = None,
-        cluster: Cluster | None = None,
+        world: World | None = None,
     ) -> None:
         self.device = model.tok_emb.weight.device
-        self.cluster = cluster or Cluster(self.device)
-        self.clip, self.micro_batch_tokens = clip, micro_batch_tokens
+        self.world = world or World(self.device)
+        self.clip = clip
+        self.micro_batch_tokens = micro_batch_tokens
         self.objective = Objective(model, arithmetic(precision, self.device))
         self.prefix_share = _PREFIX_SHARE if model.config.n_labels else 0.0
         self.trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
@@ -52,27 +61,35 @@ class Trainer:
                 "exp_avg": torch.zeros_like(parameter),
                 "exp_avg_sq": torch.zeros_like(parameter),
             }
-        self.shared = None
-        if self.cluster.size > 1:
-            self.shared = DistributedDataParallel(self.objective, gradient_as_bucket_view=True)
+        self.ddp = None
+        if self.world.size > 1:
+            self.ddp = DistributedDataParallel(self.objective, gradient_as_bucket_view=True)
 
     def close(self) -> None:
         """Lets go of the other processes."""
-        self.shared = None
+        self.ddp = None
 
     def step(self, examples: Sequence[Example], learning_rate: float) -> Tensor:
-        """Learns from one global batch, and gives its mean loss per target without waiting for the device."""
+        """Takes one AdamW step.
+
+        Args:
+            examples: The whole batch, the same in every process.
+            learning_rate: For this step.
+
+        Returns:
+            The mean loss per target before the step, as a tensor, so that nothing waits for the device.
+        """
         self.objective.train()
         n_targets = sum(len(example.targets) for example in examples)
-        mine = examples[self.cluster.rank :: self.cluster.size]
+        mine = examples[self.world.rank :: self.world.size]
         # A process left without an example must still join in the exchange of gradients.
         parts = list(self._micro_batches(mine or examples[:1]))
-        weight = bool(mine) / n_targets
+        weight = 1 / n_targets if mine else 0.0
         total = torch.zeros((), device=self.device)
         for part in parts:
-            with self.shared.no_sync() if self.shared and part is not parts[-1] else nullcontext():
-                loss = (self.shared or self.objective)(pack(part, self.device, self.prefix_share)) * weight
-                (loss * self.cluster.size).backward()  # DDP takes the mean of the processes
+            with self.ddp.no_sync() if self.ddp and part is not parts[-1] else nullcontext():
+                loss = (self.ddp or self.objective)(pack(part, self.device, self.prefix_share)) * weight
+                (loss * self.world.size).backward()  # DDP takes the mean of the processes
             total += loss.detach()
         if self.clip:
             torch.nn.utils.clip_grad_norm_(self.trained.values(), self.clip)
@@ -80,16 +97,16 @@ class Trainer:
             group["lr"] = learning_rate
         self.optimiser.step()
         self._clear_gradients()
-        return self.cluster.total(total)
+        return self.world.all_reduce(total)
 
     @torch.no_grad()
     def loss(self, examples: Sequence[Example]) -> float:
-        """The mean per target."""
+        """The mean loss per target of `examples`, in nats, without dropout."""
         self.objective.eval()
         total = torch.zeros((), device=self.device)
-        for part in self._micro_batches(examples[self.cluster.rank :: self.cluster.size]):
+        for part in self._micro_batches(examples[self.world.rank :: self.world.size]):
             total += self.objective(pack(part, self.device))
-        return float(self.cluster.total(total)) / sum(len(example.targets) for example in examples)
+        return float(self.world.all_reduce(total)) / sum(len(example.targets) for example in examples)
 
     @torch.no_grad()
     def label_logits(self, examples: Sequence[Example]) -> Tensor:
@@ -122,7 +139,7 @@ class Trainer:
     def _clear_gradients(self) -> None:
         """The blocks' gradients and the activations take turns in the same memory. The head's is too big."""
         head = self.objective.model.out_head.weight
-        kept = None if self.shared else head.grad
+        kept = None if self.ddp else head.grad
         self.optimiser.zero_grad()
         if kept is not None:
             head.grad = kept.zero_()

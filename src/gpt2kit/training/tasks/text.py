@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpt2kit.checkpoints import Checkpoint
 from gpt2kit.data.tables import TABLE_SUFFIXES, read_table
 from gpt2kit.data.text import Source, name_of, read_pieces, read_text
 from gpt2kit.errors import DataError
@@ -25,8 +26,8 @@ from gpt2kit.training.examples import (
     keys_of,
     nothing_to_hold_out,
 )
-from gpt2kit.training.records import skipped_lines_note
 from gpt2kit.training.settings import Settings
+from gpt2kit.training.tasks.rows import skipped_lines_note
 
 _FEWEST_TOKENS = 16
 _HELD_OUT_TOKENS = 8192
@@ -39,9 +40,18 @@ class Corpus:
     notes: list[str]
 
 
-def read_corpus(source: Source, settings: Settings, out: Path) -> Corpus:
+def read(
+    data: Source, eval_data: Source | None, settings: Settings, out: Path
+) -> tuple[Corpus, Corpus | None]:
+    """The corpus, and the held-out one if the user gave one."""
+    corpus = _read_corpus(data, settings, out)
+    return corpus, None if eval_data is None else _read_corpus(eval_data, settings, out)
+
+
+def _read_corpus(source: Source, settings: Settings, out: Path) -> Corpus:
     """Checks that every document is text, without keeping any file in memory."""
-    path, corpus = Path(source), Corpus(name_of(source), [], [])
+    path = Path(source)
+    corpus = Corpus(name_of(source), [], [])
     if path.is_dir():
         corpus.documents = _readable(_files_under(path, out), corpus)
     elif settings.text_column or path.suffix.lower() in TABLE_SUFFIXES:
@@ -55,7 +65,7 @@ def read_corpus(source: Source, settings: Settings, out: Path) -> Corpus:
         corpus.documents = [table.text(row, column, required=True) for row in table.rows]
         corpus.notes += skipped_lines_note(table)
     elif path.is_file():
-        corpus.documents = [path] * _has_text(path)
+        corpus.documents = [path] if _has_text(path) else []
     else:  # a pipe can be read only once
         corpus.documents = [text for text in [read_text(source)] if text.strip()]
     if not corpus.documents:
@@ -73,7 +83,8 @@ def _files_under(root: Path, out: Path) -> Iterator[Path]:
 
 
 def _has_text(path: Path) -> bool:
-    return sum(not piece.isspace() for piece in read_pieces(path) if piece) > 0
+    """Reads to the end, so that a fault anywhere in the file is found now."""
+    return any([piece.strip() != "" for piece in read_pieces(path)])  # noqa: C419
 
 
 def _readable(files: Iterable[Path], corpus: Corpus) -> list[Path]:
@@ -111,16 +122,16 @@ class Windows(Sequence[Example]):
         return keys_of(example.tokens.tobytes() for example in self)
 
 
-def text_dataset(
-    corpus: Corpus, eval_corpus: Corpus | None, tokenizer: Tokenizer, window: int, settings: Settings
-) -> Dataset:
+def tokenize(corpus: Corpus, eval_corpus: Corpus | None, base: Checkpoint, settings: Settings) -> Dataset:
+    """Windows of the corpus, none of which is on both sides of the split."""
     seen: set[bytes] = set()
-    eval_ids = _tokenise(eval_corpus, tokenizer, seen) if eval_corpus else None
-    ids = _tokenise(corpus, tokenizer, seen)
+    eval_ids = _token_ids(eval_corpus, base.tokenizer, seen) if eval_corpus else None
+    ids = _token_ids(corpus, base.tokenizer, seen)
     if len(ids) < _FEWEST_TOKENS:
-        others = " that are not in --eval-data" * bool(eval_corpus)
+        others = " that are not in --eval-data" if eval_corpus else ""
         raise DataError(f"{corpus.name} has only {counted(len(ids), 'token')}{others}: give it more text")
-    length = settings.longest(window, min(256, max(8, len(ids) // 16)))  # even a page gives several windows
+    usual = min(256, max(8, len(ids) // 16))  # even a page gives several windows
+    length = settings.max_length(base.config.context_length, usual)
     windows = Windows(ids, length)
     if eval_corpus and eval_ids is not None:
         held_out = Windows(eval_ids, length)
@@ -144,7 +155,7 @@ def text_dataset(
     return Dataset(windows[~apart], windows[apart], corpus.notes)
 
 
-def _tokenise(corpus: Corpus, tokenizer: Tokenizer, seen: set[bytes]) -> NDArray:
+def _token_ids(corpus: Corpus, tokenizer: Tokenizer, seen: set[bytes]) -> NDArray:
     """Two bytes a token, and end-of-text after each document.
 
     A document that has been seen is left out: its copies would be cut at different places, and so
@@ -171,7 +182,8 @@ def _tokenise(corpus: Corpus, tokenizer: Tokenizer, seen: set[bytes]) -> NDArray
             for number, part in enumerate(np.split(tokens, np.flatnonzero(tokens == tokenizer.eos_id))):
                 if number:  # this part starts with an end-of-text token that the file spells out
                     end_document()
-                ids.frombytes(part[bool(number) :].astype(ids.typecode).tobytes())
+                    part = part[1:]
+                ids.frombytes(part.astype(ids.typecode).tobytes())
         end_document()
     if repeats:
         corpus.notes.append(f"{corpus.name}: left out {counted(repeats, 'repeated document')}")

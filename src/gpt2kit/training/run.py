@@ -14,19 +14,19 @@ from gpt2kit.errors import CheckpointError, DataError
 from gpt2kit.model import GPTModel
 from gpt2kit.system.devices import training_device
 from gpt2kit.training import hardware, layers, tasks
-from gpt2kit.training.cluster import Cluster
+from gpt2kit.training.distributed import World
 from gpt2kit.training.examples import Dataset, counted, steps_per_epoch
 from gpt2kit.training.folder import RunFolder, SavedRun
-from gpt2kit.training.loop import Loop
+from gpt2kit.training.loop import TrainingLoop
 from gpt2kit.training.objective import count_frozen_blocks
 from gpt2kit.training.pooling import start_from_average
-from gpt2kit.training.report import Result, label_measures
+from gpt2kit.training.report import FinetuneResult, label_measures
 from gpt2kit.training.settings import Schedule, new_settings, resumed_settings
-from gpt2kit.training.step import Trainer
+from gpt2kit.training.trainer import Trainer
 
 
-class Job:
-    """Making one reads and checks the data. Nothing is written until `carry_out`."""
+class TrainingRun:
+    """Making one reads and checks the data. Nothing is written until `train`."""
 
     def __init__(
         self,
@@ -34,20 +34,23 @@ class Job:
         sources: tasks.Sources,
         given: Mapping[str, Any],
         folder: RunFolder,
-        cluster: Cluster,
+        world: World,
         log: Callable[[str], None],
     ) -> None:
-        self.folder, self.cluster, self.log = folder, cluster, log
-        self.saved = saved = cluster.on_leader(folder.inspect)
+        self.folder = folder
+        self.world = world
+        self.log = log
+        self.saved = saved = world.run_on_main(folder.inspect)
         self.settings = resumed_settings(task, given, saved.settings) if saved else new_settings(task, given)
         self.sources = sources.or_recorded(saved.sources if saved else {"model": "124M"})
-        if cluster.size == 1:
-            self.cluster = Cluster(training_device(self.settings.device))  # a resumed run's own
-        self.dtype = hardware.arithmetic(self.settings.precision, self.cluster.device)
+        if world.size == 1:
+            self.world = World(training_device(self.settings.device))  # a resumed run's own
+        self.dtype = hardware.arithmetic(self.settings.precision, self.world.device)
 
         self.dataset, self.base = tasks.prepare(self.sources, self.settings, folder.path)
-        self.fingerprint, name = self.dataset.fingerprint(), name_of(sources.data)
-        if len(set(cluster.gather(self.fingerprint))) > 1:
+        self.fingerprint = self.dataset.fingerprint()
+        name = name_of(sources.data)
+        if len(set(world.all_gather(self.fingerprint))) > 1:
             raise DataError(f"{name} differs between the machines: give each the same data")
         if saved and self.fingerprint != saved.data_fingerprint:
             raise DataError(
@@ -57,17 +60,15 @@ class Job:
         for note in self.dataset.notes:
             log(note)
 
-    def carry_out(self, progress: Callable[[int, int, str], None]) -> Result:
+    def train(self, progress: Callable[[int, int, str], None]) -> FinetuneResult:
+        """Runs the remaining steps, if there are any."""
         if (saved := self.saved) and saved.finished:
             self.log(f"The run in {self.folder.name} has already finished.")
-            self.cluster.on_leader(partial(self.folder.start, saved, saved))
+            self.world.run_on_main(partial(self.folder.start, saved, saved))
             return self._result(saved)
-        device = self.cluster.device
-        with (
-            hardware.tuned_cpu(self.settings.threads),
-            torch.enable_grad(),
-            torch.random.fork_rng([device] if device.type == "cuda" else []),
-        ):
+        device = self.world.device
+        own_random_numbers = torch.random.fork_rng([device] if device.type == "cuda" else [])
+        with hardware.tuned_cpu(self.settings.threads), torch.enable_grad(), own_random_numbers:
             try:
                 return self._result(self._train(progress))
             except torch.OutOfMemoryError:
@@ -76,7 +77,7 @@ class Job:
                 ) from None
 
     def _train(self, progress: Callable[[int, int, str], None]) -> SavedRun:
-        settings, cluster, folder = self.settings, self.cluster, self.folder
+        settings, world, folder = self.settings, self.world, self.folder
         torch.manual_seed(settings.seed)
         model = layers.starting_model(self.base, self.dataset, settings)
         self.base = replace(self.base, tensors={})  # lets go of the files
@@ -86,37 +87,33 @@ class Job:
                 f"the saved run did not begin from {self.base.name}: give its model with -m"
             )
         if self.dataset.labels and not (self.base.labels or settings.from_scratch):
-            start_from_average(model.to(cluster.device), self.dataset.train, self.dtype)
+            start_from_average(model.to(world.device), self.dataset.train, self.dtype)
         layers.choose_trained(model, settings)
-        run = self._plan(model.to(cluster.device), checksum)
-        trainer = Trainer(
-            model,
-            precision=settings.precision,
-            weight_decay=settings.weight_decay,
-            clip=settings.clip,
-            micro_batch_tokens=run.micro_batch_tokens,
-            cluster=cluster,
-        )
+        run = self._plan(model.to(world.device), checksum)
+        options = {name: getattr(settings, name) for name in ("precision", "weight_decay", "clip")}
+        trainer = Trainer(model, micro_batch_tokens=run.micro_batch_tokens, world=world, **options)
         with closing(trainer):
-            cluster.on_leader(partial(folder.start, run, self.saved))
+            world.run_on_main(partial(folder.start, run, self.saved))
             if run.step:
-                cluster.on_leader(partial(folder.load_state, run, trainer.state()))
+                world.run_on_main(partial(folder.load_state, run, trainer.state()))
                 for tensor in trainer.state().values():
-                    cluster.copy_from_leader(tensor)
+                    world.broadcast(tensor)
             self._announce(run, trainer)
             dataset = self._after_frozen_blocks(trainer) if run.keeps_frozen_output else self.dataset
             snapshot = partial(layers.tuned_checkpoint, model, self.base, dataset)
-            Loop(trainer, dataset, settings, run, folder, snapshot, progress, self.log).train()
+            TrainingLoop(trainer, dataset, settings, run, folder, snapshot, progress, self.log).train()
         return run
 
     def _plan(self, model: GPTModel, checksum: int) -> SavedRun:
-        settings, dataset, device = self.settings, self.dataset, self.cluster.device
+        """The schedule and the size of a micro-batch."""
+        settings, dataset, device = self.settings, self.dataset, self.world.device
         schedule = Schedule.of(settings, steps_per_epoch(len(dataset.train), settings.batch_size))
         lengths = [len(example.tokens) for example in chain(dataset.train, dataset.held_out)]
-        longest, frozen = max(lengths[: len(dataset.train)]), count_frozen_blocks(model)
+        longest = max(lengths[: len(dataset.train)])
+        frozen = count_frozen_blocks(model)
         keeps_frozen_output = (
             frozen > 0
-            and schedule.steps > 1.5 * schedule.steps_per_epoch * self.cluster.size
+            and schedule.steps > 1.5 * schedule.steps_per_epoch * self.world.size
             and 4 * model.config.emb_dim * sum(lengths) < hardware.free_bytes(torch.device("cpu")) / 5
         )
         if settings.micro_batch_size:
@@ -142,13 +139,12 @@ class Job:
 
     def _announce(self, run: SavedRun, trainer: Trainer) -> None:
         trained = sum(parameter.numel() for parameter in trainer.trained.values())
-        processes = f" in {self.cluster.size} processes" * (self.cluster.size > 1)
+        processes = f" in {self.world.size} processes" if self.world.size > 1 else ""
+        resuming = f" Resuming after step {run.step:,}." if run.step else ""
         self.log(
             f"Training {trained:,} weights on {counted(len(self.dataset.train), 'example')} "
             f"({len(self.dataset.held_out):,} held out): {counted(run.schedule['steps'], 'step')} "
-            f"on {self.cluster.device}{processes}, in {str(self.dtype).removeprefix('torch.')}."
-            + f" Resuming after step {run.step:,}."
-            * bool(run.step)
+            f"on {self.world.device}{processes}, in {str(self.dtype).removeprefix('torch.')}.{resuming}"
         )
 
     def _after_frozen_blocks(self, trainer: Trainer) -> Dataset:
@@ -158,8 +154,8 @@ class Job:
         train, held_out = map(trainer.run_frozen_blocks, (self.dataset.train, self.dataset.held_out))
         return replace(self.dataset, train=list(train), held_out=list(held_out))
 
-    def _result(self, run: SavedRun) -> Result:
-        return Result(
+    def _result(self, run: SavedRun) -> FinetuneResult:
+        return FinetuneResult(
             task=self.settings.task,
             out=self.folder.name,
             steps=run.step,

@@ -1,8 +1,12 @@
-"""From a user's files and a model's name to a dataset and the model to start from."""
+"""From a user's files and a model's name to a dataset and the model to start from.
+
+Each task is a module with two functions: `read` needs no model, and `tokenize` makes the `Dataset`.
+"""
 
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,13 +16,17 @@ from gpt2kit.checkpoints import Checkpoint, describe, open_checkpoint, use_token
 from gpt2kit.data.text import Source
 from gpt2kit.errors import ArgumentError, CheckpointError
 from gpt2kit.modules import checkpoint_of
-from gpt2kit.training import corpus, records
 from gpt2kit.training.examples import Dataset
 from gpt2kit.training.layers import check_base
 from gpt2kit.training.settings import SHAPE, Settings
+from gpt2kit.training.tasks import classify, instruct, text
+
+_TASKS = {"text": text, "classify": classify, "instruct": instruct}
 
 
 class Sources(NamedTuple):
+    """What a run reads, as `finetune` was given it."""
+
     data: Source
     eval_data: Source | None
     model: Any  # a source or a live module
@@ -33,6 +41,7 @@ class Sources(NamedTuple):
         }
 
     def or_recorded(self, recorded: Mapping[str, str]) -> "Sources":
+        """These, with a saved run's in place of any that were not given."""
         missing: dict[str, Any] = {
             name: path for name, path in recorded.items() if getattr(self, name) is None
         }
@@ -48,35 +57,14 @@ def prepare(sources: Sources, settings: Settings, out: Path) -> tuple[Dataset, C
         raise ArgumentError(
             f"{out} holds the model to start from, which must stay as it is: choose another --out"
         )
-    dataset, base = _read(sources, settings, out)
+    if sources.eval_data is not None and settings.eval_fraction is not None:
+        raise ArgumentError("--eval-data and --eval-fraction both say what to hold out: give one")
+    task = _TASKS[settings.task]
+    train, held_out = task.read(sources.data, sources.eval_data, settings, out)
+    base = _open_base(sources.model, sources.tokenizer, settings)
+    dataset = task.tokenize(train, held_out, base, settings)
     _check_vocabulary(dataset, base)
     return dataset, base
-
-
-def _read(sources: Sources, settings: Settings, out: Path) -> tuple[Dataset, Checkpoint]:
-    data, eval_data, model, tokenizer = sources
-    if eval_data is not None and settings.eval_fraction is not None:
-        raise ArgumentError("--eval-data and --eval-fraction both say what to hold out: give one")
-    if settings.task == "text":
-        train_text = corpus.read_corpus(data, settings, out)
-        eval_text = None if eval_data is None else corpus.read_corpus(eval_data, settings, out)
-        base = _open_base(model, tokenizer, settings)
-        return corpus.text_dataset(
-            train_text, eval_text, base.tokenizer, base.config.context_length, settings
-        ), base
-    if settings.task == "classify":
-        rows = records.read_labelled(data, settings)
-        labels = {row.answer for row in rows.rows}
-        eval_rows = None if eval_data is None else records.read_labelled(eval_data, settings, labels)
-    else:
-        rows = records.read_instructions(data)
-        eval_rows = None if eval_data is None else records.read_instructions(eval_data)
-    train, held_out = records.split(rows, eval_rows, settings)
-    base = _open_base(model, tokenizer, settings)
-    window = base.config.context_length
-    if settings.task == "classify":
-        return records.labelled_dataset(train, held_out, base.tokenizer, window, settings), base
-    return records.instruction_dataset(train, held_out, base.tokenizer, window, settings, base.template), base
 
 
 def _open_base(model: Any, tokenizer: Any, settings: Settings) -> Checkpoint:
@@ -86,23 +74,24 @@ def _open_base(model: Any, tokenizer: Any, settings: Settings) -> Checkpoint:
         base = use_tokenizer(describe(model), tokenizer)
     else:
         base = open_checkpoint(model, n_heads=settings.n_heads, tokenizer=tokenizer)
-    words = base.tokenizer
+    base_tokenizer = base.tokenizer
     if settings.from_scratch:
         shape = {name: value for name in (*SHAPE, "n_heads") if (value := getattr(settings, name))}
         if settings.emb_dim:
             shape = {"n_heads": max(1, settings.emb_dim // 64), "ff_dim": None, **shape}
-        base = replace(base, config=replace(base.config, vocab_size=words.vocab_size, n_labels=0, **shape))
+        base = replace(
+            base, config=replace(base.config, vocab_size=base_tokenizer.vocab_size, n_labels=0, **shape)
+        )
     check_base(base, settings)
-    return use_tokenizer(base, words)  # so that no save has to read it again
+    return use_tokenizer(base, base_tokenizer)  # so that no save has to read it again
 
 
 def _check_vocabulary(dataset: Dataset, base: Checkpoint) -> None:
     size = base.config.vocab_size
-    if base.tokenizer.vocab_size > size:
-        for examples in (dataset.train, dataset.held_out):
-            for example in examples:
-                if max(example.tokens.max(), 0 if dataset.labels else example.targets.max()) >= size:
-                    raise CheckpointError(
-                        f"the data has a token beyond {base.name}'s vocabulary of {size}: "
-                        "give its own --tokenizer"
-                    )
+    if base.tokenizer.vocab_size <= size:
+        return
+    for tokens, targets in chain(dataset.train, dataset.held_out):
+        if tokens.max() >= size or (not dataset.labels and targets.max() >= size):
+            raise CheckpointError(
+                f"the data has a token beyond {base.name}'s vocabulary of {size}: give its own --tokenizer"
+            )
