@@ -181,7 +181,7 @@ def test_a_full_disk_leaves_the_last_good_save(train, base, tmp_path):
             train("text", max_steps=5, save_every=0, progress=fill_disk)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert saved_step(tmp_path / "out") == 2 and not (tmp_path / "out/run/partial").exists()
+    assert saved_step(tmp_path / "out") == 2 and not list((tmp_path / "out").rglob("*partial"))
     train("text", resume=True)
     train("text", "unbroken", max_steps=5)
     assert weights(tmp_path / "out") == weights(tmp_path / "unbroken")

@@ -96,14 +96,15 @@ def test_steps_follow_transformers_under_adamw(base, shapes, micro_batch_tokens)
 @pytest.mark.parametrize("shapes", [[(24, 24)] * 3, [(30, 4), (7, 7), (19, 12)]])
 def test_bfloat16_gradients_are_close_to_float32_and_the_model_is_left_as_it_was(base, shapes):
     model, batch, gradients = model_of(base), pack(examples_of(shapes), CPU), []
-    attributes = [set(vars(layer)) for layer in model.modules()]
+    ids = torch.tensor([[1, 2, 3]])
+    before = model(ids)
     for dtype in (torch.float32, torch.bfloat16):
         model.zero_grad()
         Objective(model, dtype)(batch).backward()
         gradients.append({name: p.grad for name, p in model.named_parameters() if "W_key.bias" not in name})
     for name, exact in gradients[0].items():
         assert 0 < (gradients[1][name] - exact).norm() < 0.08 * exact.norm(), name
-    assert attributes == [set(vars(layer)) for layer in model.modules()] and not model.tok_emb.sparse
+    assert torch.equal(model(ids), before) and not model.tok_emb.sparse
 
 
 def test_kept_output_of_frozen_blocks_gives_the_same_loss(base):

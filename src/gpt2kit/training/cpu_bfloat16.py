@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 
 def attend(dropout: nn.Dropout, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
@@ -15,9 +16,14 @@ def attend(dropout: nn.Dropout, queries: Tensor, keys: Tensor, values: Tensor) -
     return (dropout(scores.softmax(-1)) @ values.flatten(0, 1)).view(queries.shape)
 
 
-def linear(layer: nn.Linear, x: Tensor) -> Tensor:
-    """Rounds the weight afresh for the backward pass, where autocast keeps a copy of the whole model."""
-    return _Linear.apply(x.flatten(0, -2).bfloat16(), layer.weight, layer.bias).unflatten(0, x.shape[:-1])
+class LinearLayers(TorchFunctionMode):
+    """Within it, weights are rounded afresh for the backward pass, where autocast keeps a copy of each."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not F.linear:
+            return function(*args, **kwargs or {})
+        x, weight, bias = args
+        return _Linear.apply(x.flatten(0, -2).bfloat16(), weight, bias).unflatten(0, x.shape[:-1])
 
 
 class _Linear(torch.autograd.Function):

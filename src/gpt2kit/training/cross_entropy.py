@@ -1,4 +1,4 @@
-"""Fused linear cross-entropy: the head and its loss as one operation, which never holds all logits in float32."""
+"""Fused linear cross-entropy: the head and its loss in one operation, a slice of the head at a time."""
 
 from typing import Any
 

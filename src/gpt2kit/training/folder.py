@@ -19,9 +19,11 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from gpt2kit.checkpoints import Checkpoint, huggingface
-from gpt2kit.checkpoints.stored import write_safetensors
+from gpt2kit.checkpoints import Checkpoint
+from gpt2kit.checkpoints.formats import huggingface
+from gpt2kit.checkpoints.formats.safetensors import write_safetensors
 from gpt2kit.errors import ArgumentError, CheckpointError
+from gpt2kit.system.atomic import atomic_path, commit, staging_folder
 from gpt2kit.training.settings import Settings
 
 FORMAT_VERSION = 1
@@ -53,15 +55,20 @@ class SavedRun:
 
 
 class RunFolder:
+    """`--out`, with what the user allows to be done to it."""
+
     def __init__(self, out: str | os.PathLike[str], resume: bool = False, overwrite: bool = False) -> None:
-        self._resume, self._overwrite = resume, overwrite
-        self.name, self.path = os.fspath(out), Path(out).expanduser().resolve()
+        self.name = os.fspath(out)
+        self.path = Path(out).expanduser().resolve()
+        self._resume = resume
+        self._overwrite = overwrite
         self._run = self.path / "run"
-        self._record, self._staging = self._run / "run.json", self._run / "partial"
+        self._record = self._run / "run.json"
         self._metrics = self.path / "metrics.jsonl"
         self._lock = FileLock(self._run / "lock", timeout=0)
 
     def close(self) -> None:
+        """Lets other runs use the folder."""
         self._lock.release()
 
     def inspect(self) -> SavedRun | None:
@@ -73,10 +80,7 @@ class RunFolder:
         saved = self._read_record()
         if saved and self._resume:
             return saved
-        unsaved_start = (
-            {"run", "metrics.jsonl"} if self._run_folder_is_ours() and not (saved and saved.step) else set()
-        )
-        if {path.name for path in self.path.iterdir()} <= unsaved_start:
+        if not (saved and saved.step) and all(map(self._holds_no_progress, self.path.iterdir())):
             return None
         if self._resume:
             raise ArgumentError(
@@ -85,11 +89,11 @@ class RunFolder:
         go_on = "pass --resume to go on with its run, " if saved and not saved.finished else ""
         raise ArgumentError(f"{self.name} already exists: {go_on}choose another --out, or pass --overwrite")
 
-    def _run_folder_is_ours(self) -> bool:
-        ours = {"lock", "partial", "run.json"}
-        return self._run.is_dir() and all(
-            p.name in ours or p.match("step-*.safetensors") for p in self._run.iterdir()
-        )
+    def _holds_no_progress(self, path: Path) -> bool:
+        """Whether a run that ended before its first save may have left this."""
+        ours = ("lock", "*partial", "run.json", "step-*.safetensors")
+        is_our_run = self._run.is_dir() and all(any(map(file.match, ours)) for file in self._run.iterdir())
+        return is_our_run and (path in (self._run, self._metrics) or path.match(".gpt2kit-*.partial"))
 
     def _read_record(self) -> SavedRun | None:
         if not self._record.is_file():
@@ -113,11 +117,11 @@ class RunFolder:
                 self._lock.acquire()
         if not self._lock.is_locked or self.inspect() != inspected:
             raise ArgumentError(f"another run is using {self.name}: stop it, or choose another --out")
+        shutil.rmtree(self._run / "partial", ignore_errors=True)  # where version 0.1 staged its files
         kept = [record for record in self.read_metrics() if run.step and record["step"] <= run.step]
-        with self._staged() as staging:
-            (staging / "metrics").write_text("".join(json.dumps(record) + "\n" for record in kept))
-            self._write_record(run, staging)
-            _commit(staging / "metrics", self._metrics)
+        self._write_record(run)
+        with self._replacing(self._metrics) as path:
+            path.write_text("".join(json.dumps(record) + "\n" for record in kept))
 
     def append_metrics(self, record: Mapping[str, Any]) -> None:
         with self._writing(), self._metrics.open("a") as file:
@@ -132,32 +136,30 @@ class RunFolder:
         return records
 
     def save_model(self, checkpoint: Checkpoint) -> None:
-        with self._staged() as staging:
+        with self._writing(), staging_folder(self._run) as staging:
             huggingface.write(checkpoint, staging)
             weights, config = staging / huggingface.WEIGHTS_NAMES[0], staging / "config.json"
             others = [file for file in staging.iterdir() if file not in (weights, config)]
             if all(_same_content(file, self.path / file.name) for file in (config, *others)):
-                _commit(weights, self.path / weights.name)
+                commit(weights, self.path / weights.name)
                 return
             # Until the weights are back the folder is no model at all, rather than a mixture of two.
             for name in (config.name, weights.name, *_OTHER_MODEL_FILES):
                 (self.path / name).unlink(missing_ok=True)
             for file in (*others, config, weights):
-                _commit(file, self.path / file.name)
+                commit(file, self.path / file.name)
 
     def save_plot(self, png: bytes) -> None:
-        with self._staged() as staging:
-            (staging / "plot").write_bytes(png)
-            _commit(staging / "plot", self.path / "loss.png")
+        with self._replacing(self.path / "loss.png") as path:
+            path.write_bytes(png)
 
     def save_run(self, run: SavedRun, state: Mapping[str, Tensor]) -> None:
         """A finished run has no use for its state, which is three times the size of what it trained."""
-        with self._staged() as staging:
-            if not run.finished:
-                shapes = {name: tuple(tensor.shape) for name, tensor in state.items()}
-                write_safetensors(staging / "state", shapes, (t.cpu().numpy() for t in state.values()))
-                _commit(staging / "state", self._state_file(run))
-            self._write_record(run, staging)
+        if not run.finished:
+            shapes = {name: tuple(tensor.shape) for name, tensor in state.items()}
+            with self._replacing(self._state_file(run)) as path:
+                write_safetensors(path, shapes, (tensor.cpu().numpy() for tensor in state.values()))
+        self._write_record(run)
 
     def load_state(self, run: SavedRun, state: Mapping[str, Tensor]) -> None:
         path = self._state_file(run)
@@ -171,23 +173,17 @@ class RunFolder:
     def _state_file(self, run: SavedRun) -> Path:
         return self._run / f"step-{run.step}.safetensors"
 
-    def _write_record(self, run: SavedRun, staging: Path) -> None:
-        content = {"format_version": FORMAT_VERSION, **asdict(run)}
-        (staging / "record").write_text(json.dumps(content, indent=2) + "\n")
-        _commit(staging / "record", self._record)
+    def _write_record(self, run: SavedRun) -> None:
+        with self._replacing(self._record) as path:
+            path.write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(run)}, indent=2) + "\n")
         for file in self._run.glob("step-*.safetensors"):
             if run.finished or file != self._state_file(run):
                 file.unlink()
 
     @contextmanager
-    def _staged(self) -> Iterator[Path]:
-        shutil.rmtree(self._staging, ignore_errors=True)  # left by a run that was killed
-        try:
-            with self._writing():
-                self._staging.mkdir()
-                yield self._staging
-        finally:
-            shutil.rmtree(self._staging, ignore_errors=True)
+    def _replacing(self, destination: Path) -> Iterator[Path]:
+        with self._writing(), atomic_path(destination, overwrite=True) as path:
+            yield path
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -205,9 +201,3 @@ class RunFolder:
 
 def _same_content(new: Path, old: Path) -> bool:
     return old.is_file() and new.read_bytes() == old.read_bytes()
-
-
-def _commit(staged: Path, destination: Path) -> None:
-    with staged.open("r+b") as file:
-        os.fsync(file.fileno())  # or a power cut could leave the new name on missing bytes
-    staged.replace(destination)

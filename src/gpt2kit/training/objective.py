@@ -1,7 +1,7 @@
 """The loss of some examples under a `GPTModel`, computed without padding."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from gpt2kit.model import GPTModel, MultiHeadAttention
+from gpt2kit.model import Attend, GPTModel
 from gpt2kit.training import cpu_bfloat16
 from gpt2kit.training.cross_entropy import linear_cross_entropy
 from gpt2kit.training.examples import Example
@@ -20,7 +20,7 @@ _ROW_MULTIPLE = 16
 
 
 class PackedBatch(NamedTuple):
-    """Sequence packing: examples end to end in one row. Only attention needs to know where each one starts."""
+    """Sequence packing: examples end to end in one row. Only attention needs to know where each starts."""
 
     inputs: Tensor  # [rows] token ids, or [rows, emb_dim] where the frozen blocks have already run
     positions: Tensor  # [rows]
@@ -89,9 +89,8 @@ class Objective(nn.Module):
         if self.model.config.n_labels:
             losses = F.cross_entropy(self.label_logits(batch), batch.targets, reduction="none")
         else:
-            losses = linear_cross_entropy(
-                self._outputs(batch), self.model.out_head.weight, batch.targets, self.dtype
-            )
+            head = self.model.out_head.weight
+            losses = linear_cross_entropy(self._outputs(batch), head, batch.targets, self.dtype)
         return (losses * batch.weights).sum()
 
     def label_logits(self, batch: PackedBatch) -> Tensor:
@@ -106,15 +105,11 @@ class Objective(nn.Module):
 
     def hidden_states(self, batch: PackedBatch, n_blocks: int | None = None) -> Tensor:
         """[rows, emb_dim], after the first `n_blocks` (default: all)."""
-        device, is_narrow = batch.inputs.device.type, self.dtype == torch.bfloat16
-        with self._adapted(batch), torch.autocast(device, self.dtype) if is_narrow else nullcontext():
+        with self._adapted(batch):
             if batch.inputs.is_floating_point():
-                x, first = batch.inputs[None], self.n_frozen_blocks
-            else:
-                x, first = self.model.embed(batch.inputs[None], batch.positions[None]), 0
-            for block in list(self.model.trf_blocks)[first:n_blocks]:
-                x = block(x)
-        return x.squeeze(0)
+                return self.model.trf_blocks[self.n_frozen_blocks : n_blocks](batch.inputs[None]).squeeze(0)
+            x = self.model.embed(batch.inputs[None], batch.positions[None])
+            return self.model.trf_blocks[:n_blocks](x).squeeze(0)
 
     def _outputs(self, batch: PackedBatch) -> Tensor:
         return self.model.final_norm(self.hidden_states(batch).index_select(0, batch.outputs))
@@ -122,29 +117,22 @@ class Objective(nn.Module):
     @contextmanager
     def _adapted(self, batch: PackedBatch) -> Iterator[None]:
         """Fits the model to this batch and device for one pass, and leaves it as it was."""
-        model, on_cpu = self.model, batch.inputs.is_cpu
-        stands_in = on_cpu and self.dtype == torch.bfloat16
+        model, device = self.model, batch.inputs.device.type
+        attends: list[Attend] = [layer.attend for layer in model.attention_layers]
         with ExitStack() as stack:
-
-            def assign(layer: nn.Module, name: str, value: object) -> None:
-                if name in vars(layer):
-                    stack.callback(setattr, layer, name, vars(layer)[name])
-                else:
-                    stack.callback(delattr, layer, name)
-                setattr(layer, name, value)
-
-            for layer in model.trf_blocks.modules():
-                if isinstance(layer, MultiHeadAttention):
-                    attend = partial(cpu_bfloat16.attend, layer.dropout) if stands_in else layer.attend
-                    assign(layer, "attend", partial(_attend_apart, attend, batch))
-                elif stands_in and type(layer) is nn.Linear:
-                    assign(layer, "forward", partial(cpu_bfloat16.linear, layer))
-            if on_cpu and model.out_head.weight is model.tok_emb.weight:
-                assign(model.tok_emb, "sparse", True)  # its few rows are added into the head's gradient
-            yield
+            if self.dtype == torch.bfloat16:
+                stack.enter_context(torch.autocast(device, self.dtype))
+            if self.dtype == torch.bfloat16 and device == "cpu":
+                stack.enter_context(cpu_bfloat16.LinearLayers())
+                attends = [partial(cpu_bfloat16.attend, layer.dropout) for layer in model.attention_layers]
+            if device == "cpu" and model.out_head.weight is model.tok_emb.weight:
+                stack.callback(setattr, model.tok_emb, "sparse", model.tok_emb.sparse)
+                model.tok_emb.sparse = True  # its few rows are added into the head's gradient
+            with model.override_attention([partial(_attend_apart, attend, batch) for attend in attends]):
+                yield
 
 
-def _attend_apart(attend: Callable[..., Tensor], batch: PackedBatch, *queries_keys_values: Tensor) -> Tensor:
+def _attend_apart(attend: Attend, batch: PackedBatch, *queries_keys_values: Tensor) -> Tensor:
     """Runs attention on a grid with a line for each example. In and out: [1, heads, rows, head_dim]."""
 
     def spread(x: Tensor) -> Tensor:  # [examples, heads, longest, head_dim]

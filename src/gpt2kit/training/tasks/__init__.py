@@ -79,9 +79,8 @@ def _open_base(model: Any, tokenizer: Any, settings: Settings) -> Checkpoint:
         shape = {name: value for name in (*SHAPE, "n_heads") if (value := getattr(settings, name))}
         if settings.emb_dim:
             shape = {"n_heads": max(1, settings.emb_dim // 64), "ff_dim": None, **shape}
-        base = replace(
-            base, config=replace(base.config, vocab_size=base_tokenizer.vocab_size, n_labels=0, **shape)
-        )
+        config = replace(base.config, vocab_size=base_tokenizer.vocab_size, n_labels=0, **shape)
+        base = replace(base, config=config)
     check_base(base, settings)
     return use_tokenizer(base, base_tokenizer)  # so that no save has to read it again
 

@@ -22,9 +22,8 @@ def read(data: Source, eval_data: Source | None, settings: Settings, out: Path) 
     """The training rows and the held-out rows."""
     records = _read_labelled(data, settings)
     labels = {row.answer for row in records.rows}
-    return split(
-        records, None if eval_data is None else _read_labelled(eval_data, settings, labels), settings
-    )
+    eval_records = None if eval_data is None else _read_labelled(eval_data, settings, labels)
+    return split(records, eval_records, settings)
 
 
 def _read_labelled(source: Source, settings: Settings, known_labels: set[str] | None = None) -> Records:
@@ -54,13 +53,13 @@ def _read_labelled(source: Source, settings: Settings, known_labels: set[str] | 
 
 
 def _find_columns(table: Table, settings: Settings, known_labels: set[str] | None) -> tuple[str, str]:
-    text = table.column(settings.text_column) if settings.text_column else table.find("text")
     label = table.column(settings.label_column) if settings.label_column else table.find("label")
-    if len(table.columns) == 2:
-        label = label or (None if text else _label_by_content(table, known_labels))
-        if others := [column for column in table.columns if (text or label) and column not in (text, label)]:
-            text, label = text or others[0], label or others[0]
-    if not text or not label or text == label:
+    if not label and len(table.columns) == 2:
+        if settings.text_column or table.find("text"):
+            [label] = set(table.columns) - {table.text_column(settings.text_column)}
+        else:
+            label = _label_by_content(table, known_labels)
+    if not label or (text := table.text_column(settings.text_column, exclude=[label])) == label:
         raise DataError(
             f"cannot tell the texts from the labels in {table.name} ({table.describe_columns()}): "
             "name two columns with --text-column and --label-column"

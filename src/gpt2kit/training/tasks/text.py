@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt2kit.checkpoints import Checkpoint
-from gpt2kit.data.tables import TABLE_SUFFIXES, read_table
+from gpt2kit.data.tables import is_table, read_table
 from gpt2kit.data.text import Source, name_of, read_pieces, read_text
 from gpt2kit.errors import DataError
 from gpt2kit.system.terminal import escape
@@ -54,14 +54,9 @@ def _read_corpus(source: Source, settings: Settings, out: Path) -> Corpus:
     corpus = Corpus(name_of(source), [], [])
     if path.is_dir():
         corpus.documents = _readable(_files_under(path, out), corpus)
-    elif settings.text_column or path.suffix.lower() in TABLE_SUFFIXES:
+    elif settings.text_column or is_table(source):
         table = read_table(source, [settings.text_column or "text"])
-        column = table.column(settings.text_column) if settings.text_column else table.find("text")
-        if column is None:
-            raise DataError(
-                f"{table.name} is a table and {table.describe_columns()}: "
-                "pass one as --text-column, or rename the file to .txt to train on it as it stands"
-            )
+        column = table.text_column(settings.text_column)
         corpus.documents = [table.text(row, column, required=True) for row in table.rows]
         corpus.notes += skipped_lines_note(table)
     elif path.is_file():
