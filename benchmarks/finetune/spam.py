@@ -75,9 +75,10 @@ def compare(data: Path, work: Path, seeds: list[int], book_steps: int) -> Iterat
 def book_recipe(train: Rows, test: Rows, steps: int) -> dict:
     """The book's own model class. Only its steps are timed: not its start or its evaluations."""
     import torch
-    from gpt2kit.checkpoints.tokenizer_files import gpt2_tokenizer
     from llms_from_scratch.ch04 import GPTModel
     from torch.utils.data import DataLoader, TensorDataset
+
+    from gpt2kit.checkpoints.tokenizer_files import gpt2_tokenizer
 
     tokenizer = gpt2_tokenizer()
 

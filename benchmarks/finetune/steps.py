@@ -75,8 +75,8 @@ def _timed_step(rows: np.ndarray) -> tuple[float, float, float]:
 
 def compare(data: Path, rounds: int) -> Iterator[dict]:
     import torch
-    from gpt2kit.checkpoints.tokenizer_files import gpt2_tokenizer
 
+    from gpt2kit.checkpoints.tokenizer_files import gpt2_tokenizer
     from gpt2kit.training.hardware import has_bfloat16
 
     best = "bfloat16" if has_bfloat16(torch.device("cpu")) else "float32"
