@@ -23,26 +23,20 @@ VERBS = {verb: heading for heading, verbs in _HEADINGS.items() for verb in verbs
 _CONTEXT: dict[str, Any] = {"help_option_names": ["-h", "--help"]}
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
-        print(f"gpt2kit {gpt2kit.__version__}")
-        raise typer.Exit
-
-
-def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
-    ] = False,
-) -> None:
+def _root(version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False) -> None:
     """GPT-2 on your own machine.
 
     Try: gpt2kit generate "Every effort moves you" -n 10
     """
+    if version:
+        print(f"gpt2kit {gpt2kit.__version__}")
+        raise typer.Exit
 
 
 def _build_command(arguments: list[str]) -> Any:
     app = typer.Typer(
         callback=_root,
+        invoke_without_command=True,  # for --version
         add_completion=False,
         pretty_exceptions_enable=False,
         context_settings=_CONTEXT,

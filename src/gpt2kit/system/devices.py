@@ -98,21 +98,12 @@ def _require_gpu(name: str) -> None:
 
 
 def _why_unavailable(name: str) -> str | None:
-    """The cause and its remedy, or None if the device works."""
-    return _why_not_mps() if name == "mps" else _why_not_cuda(name)
-
-
-def _why_not_mps() -> str | None:
-    if sys.platform == "darwin":
+    """The cause and its remedy, or None if the GPU works. The cheapest questions come first."""
+    if name == "mps":
         import torch
 
-        if torch.backends.mps.is_available():
-            return None
-    return "it needs a Mac whose GPU torch supports; run it on one"
-
-
-def _why_not_cuda(name: str) -> str | None:
-    """Asks the cheapest questions first."""
+        has_mps = sys.platform == "darwin" and torch.backends.mps.is_available()
+        return None if has_mps else "it needs a Mac whose GPU torch supports; run it on one"
     build = _torch_gpu_build()
     if build is None:
         return "the installed torch has no CUDA support; install a CUDA build of torch"

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt2kit.errors import ArgumentError
+from gpt2kit.system.atomic import commit, staging_folder
 from gpt2kit.system.memory import ALIGNMENT, aligned_zeros, prefer_huge_pages
 
 Arrays = dict[str, NDArray]
@@ -23,6 +24,7 @@ _INDEX_LENGTH_BYTES = 8
 
 
 def cache_folder() -> Path:
+    """`GPT2KIT_CACHE`, or else the user's cache folder. It may not exist yet."""
     if chosen := os.environ.get("GPT2KIT_CACHE"):
         return Path(chosen).expanduser()
     from platformdirs import user_cache_path
@@ -31,6 +33,7 @@ def cache_folder() -> Path:
 
 
 def digest(*parts: object) -> str:
+    """A short name, fit for a file, that changes with the `repr` of any part."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
 
 
@@ -70,9 +73,7 @@ def _map(path: Path) -> Arrays | None:
         prefer_huge_pages(content)
         index_start = int.from_bytes(content[-_INDEX_LENGTH_BYTES:], "little")
         index = json.loads(content[index_start:-_INDEX_LENGTH_BYTES])
-        arrays = {
-            name: np.frombuffer(content, np.uint8, size, start) for name, (start, size) in index.items()
-        }
+        arrays = {name: np.frombuffer(content, np.uint8, size, at) for name, (at, size) in index.items()}
     except (FileNotFoundError, ValueError, OverflowError):
         return None
     with suppress(OSError):
@@ -89,15 +90,14 @@ def _store(path: Path, build: Builder) -> Arrays | None:
     with FileLock(path.with_name("lock")):
         if arrays := _map(path):  # another process wrote it meanwhile
             return arrays
-        partial = path.with_name("partial")  # one name, so that a killed writer's file is replaced
-        try:
-            _write(partial, build)
-            if partial.stat().st_size > limit:
+        with staging_folder(path.parent) as staging:
+            staged = staging / path.name
+            _write(staged, build)
+            if staged.stat().st_size > limit:
                 return None
-            _evict(path.parent, limit - partial.stat().st_size)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+            _evict(path.parent, limit - staged.stat().st_size)
+            commit(staged, path)
+            _forget_small_pages(path)
         return _map(path)
 
 
@@ -109,9 +109,12 @@ def _write(path: Path, build: Builder) -> None:
             file.write(np.ascontiguousarray(array).data)
             file.write(bytes(-file.tell() % ALIGNMENT))
         file.write(json.dumps(index).encode() + file.tell().to_bytes(_INDEX_LENGTH_BYTES, "little"))
-        file.flush()
-        os.fsync(file.fileno())  # or a power cut could leave a whole-looking file of zeros
-        if hasattr(os, "posix_fadvise"):  # the pages just written are small; `_map` reads huge ones
+
+
+def _forget_small_pages(path: Path) -> None:
+    """Writing left the file in the page cache as small pages. Once they go, `_map` reads in huge ones."""
+    if hasattr(os, "posix_fadvise"):
+        with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
