@@ -34,7 +34,7 @@ from gpt2kit.config import SIZES
 from gpt2kit.engines import create_engine
 from gpt2kit.engines.protocol import Engine, Run
 from gpt2kit.engines.pytorch import TorchEngine
-from gpt2kit.engines.pytorch.graphs import STEPS
+from gpt2kit.engines.pytorch.cuda_graphs import STEPS
 from gpt2kit.modules import build_model
 from gpt2kit.system.devices import gpu_has_bfloat16, inference_device
 from gpt2kit.tokenizer import END_OF_TEXT, Tokenizer
@@ -74,7 +74,7 @@ def random_checkpoint(size: str, device: torch.device) -> Checkpoint:
 
 
 def mixed_logprobs(engine: Engine) -> np.ndarray:
-    """Prompts of unequal lengths, steps together and alone, guesses, and a cache cut back."""
+    """Prompts of unequal lengths, steps together and alone, draft tokens, and a cache cut back."""
     random = np.random.default_rng(0)
     caches, rows = [engine.new_cache(160) for _ in range(3)], []
     for counts in ([126, 5, 31], [1, 1, 1], [1, 4, 1], [1, 1, 20], [1], [1], [3]):

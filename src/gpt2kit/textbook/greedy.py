@@ -1,4 +1,4 @@
-"""The book's greedy loop. Where the answer must be the same, it does not redo the earlier tokens' work."""
+"""The book's greedy loop. Where the answer must be the same, a KV cache saves the earlier tokens' work."""
 
 import copy
 from collections.abc import Callable
@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
+from gpt2kit.engines.pytorch.attention import AttentionMetadata, LayerCache
 from gpt2kit.errors import ArgumentError, check_integer
 from gpt2kit.model import FeedForward, GPTModel, LayerNorm, MultiHeadAttention, TransformerBlock
 
@@ -20,7 +20,17 @@ _PLAIN_LAYERS |= {nn.Embedding, nn.Linear, nn.Sequential, nn.Dropout, nn.GELU, n
 def generate_text_simple(
     model: Callable[[Tensor], Tensor], idx: Tensor, max_new_tokens: int, context_size: int
 ) -> Tensor:
-    """`idx` is `[batch, time]`. Each step appends the likeliest token after the last `context_size`."""
+    """Greedy decoding: each step appends the likeliest next token.
+
+    Args:
+        model: Any module that turns `[batch, time]` token ids into `[batch, time, vocab_size]` logits.
+        idx: The prompts' token ids, `[batch, time]`.
+        max_new_tokens: How many tokens to add.
+        context_size: How many of the latest tokens the model sees.
+
+    Returns:
+        The prompts followed by the new tokens, `[batch, time + max_new_tokens]`.
+    """
     check_integer("max_new_tokens", max_new_tokens, 0)
     check_integer("context_size", context_size, 1)
     if not isinstance(idx, Tensor) or idx.ndim != 2 or idx.shape[1] == 0 or idx.is_floating_point():
@@ -29,7 +39,7 @@ def generate_text_simple(
         )
     cached = None
     if isinstance(model, GPTModel) and _is_plain(model):
-        cached = _CachedModel(model, min(idx.shape[1] + max_new_tokens, context_size))
+        cached = _CachedModel(model, len(idx), min(idx.shape[1] + max_new_tokens, context_size))
     with torch.no_grad():
         for _ in range(max_new_tokens):
             window = idx[:, -context_size:]
@@ -60,44 +70,35 @@ def _is_plain(model: GPTModel) -> bool:
 
 
 class _CachedModel:
-    """The model's own layers and weights, with an `attend` that remembers keys and values."""
+    """The model's own weights with the torch engine's KV cache, in which each row has one long page."""
 
-    def __init__(self, model: GPTModel, capacity: int) -> None:
-        self.capacity = capacity
+    def __init__(self, model: GPTModel, rows: int, capacity: int) -> None:
+        self.model: GPTModel = _copy_layers(model)
+        self.caches = [LayerCache(layer, rows, capacity) for layer in model.attention_layers]
+        self.slots = torch.arange(rows * capacity).view(rows, capacity)
         self.length = 0  # tokens whose keys and values are held
-        self.model: GPTModel = self._copy_layers(model)
-
-    def _copy_layers(self, layer: nn.Module) -> Any:
-        """The user's model is never changed, even for a moment."""
-        twin: Any = copy.copy(layer)
-        twin._modules = {name: self._copy_layers(child) for name, child in layer.named_children()}
-        if isinstance(layer, MultiHeadAttention):
-            twin.attend = partial(self._attend, [])
-        elif isinstance(layer, nn.Linear):
-            twin.forward = partial(_linear, layer)
-        return twin
-
-    def _attend(self, held: list[Tensor], queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        batch, heads, time, head_dim = keys.shape
-        if not held:
-            held += keys.new_empty(2, batch, heads, self.capacity, head_dim)
-        end = self.length + time
-        held[0][:, :, self.length : end], held[1][:, :, self.length : end] = keys, values
-        # Either the window is read from its start, or one token is added that may see all the others.
-        return F.scaled_dot_product_attention(
-            queries, held[0][:, :, :end], held[1][:, :, :end], is_causal=self.length == 0
-        )
 
     def next_logits(self, window: Tensor) -> Tensor:
-        model, time = self.model, window.shape[1]
-        if time == self.length + 1 and time <= model.pos_emb.num_embeddings:
-            x = model.embed(window[:, -1:], torch.tensor([self.length]))
-        else:  # the first step, or the window slid and every token has a new position
-            self.length = 0
-            x = model.embed(window)
-        x = model.trf_blocks(x)
+        time = window.shape[1]
+        if time == self.length + 1 and time <= self.model.pos_emb.num_embeddings:  # a decode step
+            x = self.model.embed(window[:, -1:], torch.tensor([self.length]))
+            metadata = AttentionMetadata(self.slots[:, self.length], pages=slice(None), span=time)
+        else:  # a prefill: the first step, or the window slid and every token has a new position
+            x = self.model.embed(window)
+            metadata = AttentionMetadata(self.slots[:, :time].flatten())
+        with self.model.override_attention(partial(cache.attend, metadata) for cache in self.caches):
+            x = self.model.trf_blocks(x)
         self.length = time
-        return model.out_head(model.final_norm(x[:, -1]))
+        return self.model.out_head(self.model.final_norm(x[:, -1]))
+
+
+def _copy_layers(layer: nn.Module) -> Any:
+    """New layers around the same weights, so that the user's model is never changed, even for a moment."""
+    twin: Any = copy.copy(layer)
+    twin._modules = {name: _copy_layers(child) for name, child in layer.named_children()}
+    if isinstance(layer, nn.Linear):
+        twin.forward = partial(_linear, layer)
+    return twin
 
 
 def _linear(layer: nn.Linear, x: Tensor) -> Tensor:

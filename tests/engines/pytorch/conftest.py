@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from gpt2kit.checkpoints import open_checkpoint
-from gpt2kit.engines.pytorch import graphs
+from gpt2kit.engines.pytorch import cuda_graphs
 
 SHAPE = {"vocab_size": 211, "n_positions": 300, "bos_token_id": 210, "eos_token_id": 210}
 
@@ -53,5 +53,5 @@ def tapes(monkeypatch):
         captured.append(Tape(step))
         return captured[-1]
 
-    monkeypatch.setattr(graphs.Recorder, "capture", capture)
+    monkeypatch.setattr(cuda_graphs.GraphRecorder, "capture", capture)
     return captured

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from gpt2kit.engines.pytorch.graphs import GraphedSteps
+from gpt2kit.engines.pytorch.cuda_graphs import DecodeGraphs
 from gpt2kit.training import hardware
 
 
@@ -42,9 +42,9 @@ def test_it_checks_every_step_and_fills_every_table(benchmark, monkeypatch):
 
 
 def test_a_wrong_or_broken_step_fails_the_run_and_spares_the_rest(benchmark, monkeypatch):
-    hidden = GraphedSteps.hidden
-    monkeypatch.setattr(GraphedSteps, "hidden", lambda *arguments: 1.01 * hidden(*arguments))
-    monkeypatch.setattr(GraphedSteps, "fuse", lambda *_: 1 / 0)
+    forward = DecodeGraphs.forward
+    monkeypatch.setattr(DecodeGraphs, "forward", lambda *arguments: forward(*arguments).clamp(-2, 2))
+    monkeypatch.setattr(DecodeGraphs, "fuse", lambda *_: 1 / 0)
     status, rows, lines = benchmark("--precisions float32 --minutes 0")
     assert status == 1
     assert {row[2]: row[5] for row in rows} == {"plain": "passed", "graphs": "FAILED"}

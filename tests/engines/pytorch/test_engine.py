@@ -12,7 +12,7 @@ from support import oracle_logits, tiny_oracle
 from gpt2kit import LanguageModel
 from gpt2kit.checkpoints import open_checkpoint
 from gpt2kit.engines.protocol import Run
-from gpt2kit.engines.pytorch import TorchEngine, batches, pages
+from gpt2kit.engines.pytorch import TorchEngine, kv_cache, passes
 from gpt2kit.engines.pytorch import engine as engine_module
 from gpt2kit.engines.pytorch.arithmetic import exact_arithmetic
 from gpt2kit.errors import ArgumentError, CheckpointError
@@ -38,20 +38,20 @@ def with_head(checkpoint, head, **tensors):
 @given(st.lists(st.tuples(st.integers(0, 500), st.integers(1, 524), st.integers(0, 9)), max_size=400))
 def test_passes_are_bounded_and_make_each_prediction_once(sizes):
     runs = [
-        Run(pages.PagedCache(None, np.arange(1, 33), 1024, start), [7] * count, min(outputs, count))
+        Run(kv_cache.PagedKVCache(None, np.arange(1, 33), 1024, start), [7] * count, min(outputs, count))
         for start, count, outputs in sizes * 10
     ]
-    passes = list(batches.plan(runs))
-    places = sorted(place for batch in passes for place in batch.outputs)
+    planned = list(passes.plan_passes(runs))
+    places = sorted(place for batch in planned for place in batch.outputs)
     assert places == list(range(sum(run.outputs for run in runs)))
-    assert sum((batch.tokens == 7).sum() for batch in passes) == sum(len(run.tokens) for run in runs)
-    for batch in passes:
+    assert sum((batch.tokens == 7).sum() for batch in planned) == sum(len(run.tokens) for run in runs)
+    for batch in planned:
         rows, time, read = batch.shape
         assert rows * time <= min(
-            batches.PASS_TOKENS, 1.25 * (batch.tokens == 7).sum() + batches.FREE_PADDING
+            passes.MAX_NEW_TOKENS, 1.25 * (batch.tokens == 7).sum() + passes.FREE_PADDING
         )
-        assert rows * (read - 1) * pages.PAGE <= batches.PASS_CACHED
-        assert (batch.slots[batch.tokens != 7] // pages.PAGE == pages.SPARE_PAGE).all()
+        assert rows * (read - 1) * kv_cache.PAGE_SIZE <= passes.MAX_CACHED_TOKENS
+        assert (batch.slots[batch.tokens != 7] // kv_cache.PAGE_SIZE == kv_cache.PADDING_PAGE).all()
 
 
 def test_a_cache_takes_whole_pages_and_gives_them_back(engine, monkeypatch):
@@ -67,12 +67,12 @@ def test_a_cache_takes_whole_pages_and_gives_them_back(engine, monkeypatch):
 
 
 def test_a_large_pool_is_freed_with_its_last_cache(engine, small, monkeypatch):
-    monkeypatch.setattr(pages, "KEPT_BYTES", engine.cache_bytes(300))
+    monkeypatch.setattr(kv_cache, "KEPT_BYTES", engine.cache_bytes(300))
     caches = [engine.new_cache(300) for _ in range(6)]
     del caches[1:]
-    assert len(engine.network.pool.layers[0].keys) > 6 * 300
+    assert engine.network.pool.layers[0].keys.shape[:2].numel() > 6 * 300
     caches.clear()
-    assert len(engine.network.pool.layers[0].keys) == pages.PAGE
+    assert engine.network.pool.layers[0].keys.shape[:2].numel() == kv_cache.PAGE_SIZE
     cache = engine.new_cache(300)
     _, last = engine.logits([Run(cache, TEXT[:-1])]) + engine.logits([Run(cache, TEXT[-1:])])
     np.testing.assert_allclose(last.values, oracle_logits(small.oracle, TEXT)[-1], atol=1e-4)
@@ -190,17 +190,17 @@ def test_cuda_sums_in_float32_and_leaves_out_cudnn_attention_only_while_the_engi
 
 
 @pytest.mark.parametrize("step", ["plain", "graphs"])
-def test_generation_gives_transformers_tokens_and_the_same_text_with_guesses(tiny_folder, tapes, step):
+def test_generation_gives_transformers_tokens_and_the_same_text_with_draft_tokens(tiny_folder, tapes, step):
     checkpoint, prompts = open_checkpoint(tiny_folder), [[7, 8, 9] * 9, [11], TEXT[:33]]
     engine = TorchEngine(checkpoint, step=step)
-    engine.free_rows = batches.STEP_TOKENS  # as on a GPU, where the loop sends guesses
-    guessing, plain = (LanguageModel(checkpoint, engine, draft) for draft in (True, False))
+    engine.free_rows = passes.MAX_DECODE_TOKENS  # as on a GPU, where the loop sends draft tokens
+    drafting, plain = (LanguageModel(checkpoint, engine, draft) for draft in (True, False))
     oracle = tiny_oracle()
-    for prompt, done in zip(prompts, guessing.generate(prompts, 20, ignore_eos=True), strict=True):
+    for prompt, done in zip(prompts, drafting.generate(prompts, 20, ignore_eos=True), strict=True):
         logits = oracle_logits(oracle, prompt + done.tokens)
         assert done.tokens == logits[len(prompt) - 1 : -1].argmax(1).tolist()
     options = {"top_k": 2, "seed": 1, "ignore_eos": True}  # 80 tokens pass the end of the window
     assert (
-        guessing.generate(prompts[0], 80, **options).tokens
+        drafting.generate(prompts[0], 80, **options).tokens
         == plain.generate(prompts, 80, **options)[0].tokens
     )

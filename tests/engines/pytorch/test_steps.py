@@ -10,17 +10,17 @@ from hypothesis import strategies as st
 from support import oracle_logits
 
 from gpt2kit.engines.protocol import Run
-from gpt2kit.engines.pytorch import TorchEngine, batches, graphs
+from gpt2kit.engines.pytorch import TorchEngine, cuda_graphs, passes
 from gpt2kit.errors import ArgumentError
 
 CUDA = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 MPS = [pytest.mark.gpu, pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs Apple's GPU")]
 GPU_STEPS = [
-    *(pytest.param("cuda", step, marks=CUDA) for step in graphs.STEPS),
+    *(pytest.param("cuda", step, marks=CUDA) for step in cuda_graphs.STEPS),
     pytest.param("mps", "plain", marks=MPS),
 ]
 
-# A call is a list of turns: which sequence, how many tokens to take back, add and predict, and `best`.
+# A call is a list of turns: which sequence, how many tokens to take back, add and predict, and `top_k`.
 TURNS = st.tuples(
     st.integers(0, 5),
     st.sampled_from([0, 0, 1, 3, 40]),
@@ -49,22 +49,22 @@ def play(engine, oracle, calls, tolerance=1e-4):
     caches, texts = {}, {}
     for call in calls:
         runs, expected = [], []
-        for sequence, back, count, outputs, best in call:
+        for sequence, back, count, outputs, top_k in call:
             if sequence not in caches:
                 caches[sequence] = None if sequence == 5 else engine.new_cache(300)
             cache, tokens = caches[sequence], random.integers(0, 211, count).tolist()
             if cache:
                 cache.length = min(max(0, cache.length - back), 300 - count)
             texts[sequence] = texts.get(sequence, [])[: cache.length if cache else 0] + tokens
-            runs.append(Run(cache, tokens, min(outputs, count), best))
+            runs.append(Run(cache, tokens, min(outputs, count), top_k))
             rows = oracle_logits(oracle, texts[sequence])
-            expected += [(row, best) for row in rows[len(rows) - runs[-1].outputs :]]
-        for (values, ids), (row, best) in zip(engine.logits(runs), expected, strict=True):
+            expected += [(row, top_k) for row in rows[len(rows) - runs[-1].outputs :]]
+        for (values, ids), (row, top_k) in zip(engine.logits(runs), expected, strict=True):
             assert values.dtype == np.float32
             np.testing.assert_allclose(values, row if ids is None else row[ids], atol=tolerance)
-            if best:
-                assert best <= len(ids) <= 5
-                np.testing.assert_allclose(np.sort(values)[-best:], np.sort(row)[-best:], atol=tolerance)
+            if top_k:
+                assert top_k <= len(ids) <= 5
+                np.testing.assert_allclose(np.sort(values)[-top_k:], np.sort(row)[-top_k:], atol=tolerance)
         assert all(cache.length == len(texts[sequence]) for sequence, cache in caches.items() if cache)
 
 
@@ -76,8 +76,8 @@ def test_any_calls_give_each_sequence_its_own_logits(small, tapes, step, calls):
 
 
 def test_calls_too_large_for_one_pass_are_split(small, monkeypatch):
-    monkeypatch.setattr(batches, "STEP_ROWS", 2)
-    monkeypatch.setattr(batches, "PASS_TOKENS", 16)
+    monkeypatch.setattr(passes, "MAX_DECODE_ROWS", 2)
+    monkeypatch.setattr(passes, "MAX_NEW_TOKENS", 16)
     monkeypatch.setattr("gpt2kit.engines.pytorch.engine.HEAD_ROWS", 1)
     play(TorchEngine(small.checkpoint), small.oracle, CONVERSATION)
 
@@ -109,8 +109,8 @@ def test_graphs_are_reused_until_the_pool_moves(small, tapes):
 
 
 def test_a_full_window_of_every_batch_needs_few_graphs():
-    shapes = (batches.Shape(rows, 1, pages) for rows in range(1, 257) for pages in range(1, 33))
-    assert len(set(map(graphs.padded_shape, shapes))) == 7 * 4
+    shapes = (passes.PassShape(rows, 1, pages) for rows in range(1, 257) for pages in range(1, 33))
+    assert len(set(map(cuda_graphs.padded_shape, shapes))) == 7 * 4
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.15)])
@@ -122,8 +122,10 @@ def test_the_fused_step_compiles_late_whole_and_twice_in_all(small, monkeypatch,
         return graph.forward
 
     torch.compiler.reset()
-    monkeypatch.setattr(graphs.GraphedSteps, "fuse", partialmethod(graphs.GraphedSteps.fuse, backend))
-    monkeypatch.setattr(graphs, "FUSE_AFTER", 2)
+    monkeypatch.setattr(
+        cuda_graphs.DecodeGraphs, "fuse", partialmethod(cuda_graphs.DecodeGraphs.fuse, backend)
+    )
+    monkeypatch.setattr(cuda_graphs, "FUSE_AFTER", 2)
     engine = TorchEngine(small.checkpoint, precision, step="fused")
     play(engine, small.oracle, [PROMPTS, ALONE, ALONE], tolerance)
     assert not compiled
@@ -138,16 +140,16 @@ def test_the_fused_step_compiles_late_whole_and_twice_in_all(small, monkeypatch,
 
 def test_only_cuda_reads_the_setting_and_its_default_is_plain(monkeypatch):
     cuda, cpu = torch.device("cuda"), torch.device("cpu")
-    monkeypatch.delenv(graphs.SETTING, raising=False)
-    assert graphs.chosen_step(cuda, None) == "plain"
-    monkeypatch.setenv(graphs.SETTING, "Graphs")
-    assert (graphs.chosen_step(cuda, None), graphs.chosen_step(cpu, None)) == ("graphs", "plain")
-    monkeypatch.setenv(graphs.SETTING, "1")
+    monkeypatch.delenv(cuda_graphs.SETTING, raising=False)
+    assert cuda_graphs.chosen_step(cuda, None) == "plain"
+    monkeypatch.setenv(cuda_graphs.SETTING, "Graphs")
+    assert (cuda_graphs.chosen_step(cuda, None), cuda_graphs.chosen_step(cpu, None)) == ("graphs", "plain")
+    monkeypatch.setenv(cuda_graphs.SETTING, "1")
     with pytest.raises(ArgumentError, match="GPT2KIT_CUDA_STEP must be one of plain, graphs, fused"):
-        graphs.chosen_step(cuda, None)
-    monkeypatch.setattr(graphs, "find_spec", lambda name: None)
+        cuda_graphs.chosen_step(cuda, None)
+    monkeypatch.setattr(cuda_graphs, "find_spec", lambda name: None)
     with pytest.raises(ArgumentError, match="needs Triton"):
-        graphs.chosen_step(cuda, "fused")
+        cuda_graphs.chosen_step(cuda, "fused")
 
 
 @pytest.mark.parametrize(("device", "step"), GPU_STEPS)
@@ -155,7 +157,7 @@ def test_only_cuda_reads_the_setting_and_its_default_is_plain(monkeypatch):
 def test_a_gpu_gives_the_same_logits(small, monkeypatch, device, step, precision, tolerance):
     if (device, precision) == ("cuda", "bfloat16") and torch.cuda.get_device_capability()[0] < 8:
         pytest.skip("this card has no bfloat16")
-    monkeypatch.setattr(graphs, "FUSE_AFTER", 2)
+    monkeypatch.setattr(cuda_graphs, "FUSE_AFTER", 2)
     engine = TorchEngine(small.checkpoint, precision, device, step=step)
     play(engine, small.oracle, CONVERSATION * 2, tolerance)
 

@@ -1,4 +1,4 @@
-"""The `Engine` protocol over `GPTModel`. Logits are narrowed on the device before they are copied."""
+"""The `Engine` protocol over `GPTModel`. Top-k and scores are taken on the device, so little is copied."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,10 +10,10 @@ from torch import Tensor
 from gpt2kit.checkpoints import Checkpoint
 from gpt2kit.engines.protocol import Floats, Ids, Logits, Run, Scores, check_runs, check_tokens
 from gpt2kit.engines.pytorch.arithmetic import exact_arithmetic
-from gpt2kit.engines.pytorch.batches import STEP_ROWS, STEP_TOKENS, Indices, plan
-from gpt2kit.engines.pytorch.graphs import GraphedSteps, chosen_step
+from gpt2kit.engines.pytorch.cuda_graphs import DecodeGraphs, chosen_step
+from gpt2kit.engines.pytorch.kv_cache import ENGINE_LOCK, PagedKVCache
 from gpt2kit.engines.pytorch.network import Network
-from gpt2kit.engines.pytorch.pages import WORKING, PagedCache
+from gpt2kit.engines.pytorch.passes import MAX_DECODE_ROWS, MAX_DECODE_TOKENS, Indices, plan_passes
 from gpt2kit.errors import ArgumentError, CheckpointError, check_integer
 from gpt2kit.modules import build_model
 from gpt2kit.system.devices import free_memory, gpu_has_bfloat16
@@ -24,7 +24,15 @@ WORKING_BYTES = 3 * 2**29  # kept back from caches: the largest pass of the larg
 
 
 class TorchEngine:
-    """`step` is how next tokens are run; by default `GPT2KIT_CUDA_STEP` says, or it is `"plain"`."""
+    """An `Engine`, whose methods `engines/protocol.py` documents.
+
+    Args:
+        checkpoint: The model. Its weights are copied.
+        precision: `"float32"` or `"bfloat16"`.
+        device: `"cpu"`, `"cuda"`, `"cuda:N"` or `"mps"`.
+        threads: For the CPU; by default as many as torch is set to use.
+        step: How decode steps run: `"plain"`, `"graphs"` or `"fused"`. By default `GPT2KIT_CUDA_STEP` says.
+    """
 
     def __init__(
         self,
@@ -37,22 +45,27 @@ class TorchEngine:
     ) -> None:
         if threads is not None:
             check_integer("threads", threads, 1)
-        self.config, self.precision, self.device = checkpoint.config, precision, device
-        self._name, self._threads, self._device = checkpoint.name, threads, torch.device(device)
+        self.config = checkpoint.config
+        self.precision = precision
+        self.device = device
+        self._name = checkpoint.name
+        self._threads = threads
+        self._device = torch.device(device)
         if device == "cuda":  # stay on this card even if the caller makes another one current
             self._device = torch.device("cuda", torch.cuda.current_device())
-        self.max_batch, self.free_rows = (32, 1) if device == "cpu" else (STEP_ROWS, STEP_TOKENS)
-        self.step = chosen_step(self._device, step)
+        self.max_batch = 32 if device == "cpu" else MAX_DECODE_ROWS
+        self.free_rows = 1 if device == "cpu" else MAX_DECODE_TOKENS
+        step = chosen_step(self._device, step)
         dtype = _checked_dtype(precision, self._device)
         self._require_memory(dtype)
-        with WORKING, self._prepared():
+        with self._working():
             self.network = Network(build_model(checkpoint), dtype, self._device)
-            self.graphs = None if self.step == "plain" else GraphedSteps(self.network, self.step == "fused")
+            self.graphs = None if step == "plain" else DecodeGraphs(self.network, fuse=step == "fused")
         self._kept_back = min(WORKING_BYTES, free_memory(self._device) // 2)
 
-    def new_cache(self, capacity: int) -> PagedCache:
+    def new_cache(self, capacity: int) -> PagedKVCache:
         check_integer("capacity", capacity, 0)
-        with WORKING, self._prepared():
+        with self._working():
             return self.network.pool.new_cache(capacity, self._spare_bytes)
 
     def cache_bytes(self, capacity: int) -> int:
@@ -68,23 +81,24 @@ class TorchEngine:
         if vocabulary is not None:
             check_integer("vocabulary", vocabulary, 1)
         found: dict[int, Logits] = {}
-        with WORKING, self._running(runs):
-            best = np.array([run.top_k for run in runs for _ in range(run.outputs)], np.int64)
+        with self._running(runs):
+            top_k = np.array([run.top_k for run in runs for _ in range(run.outputs)], np.int64)
             for outputs, logits in self._predictions(runs):
                 logits = logits[:, :vocabulary]
-                narrow = (best[outputs] > 0) & (best[outputs] < logits.shape[1])
-                if narrow.any():
-                    values, ids = _highest(self._pick(logits, narrow), int(best[outputs[narrow]].max()))
-                    found.update(zip(outputs[narrow].tolist(), map(Logits, values, ids), strict=True))
-                if not narrow.all():
-                    values = self._pick(logits, ~narrow).cpu().numpy()
-                    found.update(zip(outputs[~narrow].tolist(), map(Logits, values), strict=True))
+                is_whole = (top_k[outputs] == 0) | (top_k[outputs] >= logits.shape[1])
+                if whole := outputs[is_whole].tolist():
+                    values = self._select(logits, is_whole).cpu().numpy()
+                    found.update(zip(whole, map(Logits, values), strict=True))
+                if partial := outputs[~is_whole].tolist():
+                    values, ids = _top_k(self._select(logits, ~is_whole), int(top_k[partial].max()))
+                    found.update(zip(partial, map(Logits, values, ids), strict=True))
         return [found[place] for place in range(len(found))]
 
     def score(
         self, runs: Sequence[Run], targets: Sequence[int], top: int = 0, groups: Floats | None = None
     ) -> Scores:
-        count, width = sum(run.outputs for run in runs), self.config.n_outputs
+        count = sum(run.outputs for run in runs)
+        width = self.config.n_outputs
         if len(targets) != count:
             raise ArgumentError(f"{count} predictions need as many targets, not {len(targets)}")
         check_tokens(targets, width)  # on a GPU, a bad index would end all further work in the process
@@ -96,8 +110,9 @@ class TorchEngine:
 
         target_ids = np.asarray(targets, np.int64)
         totals = np.empty((count, 1 + len(groups)), np.float32)  # the target's, then each group's
-        top_ids, top_logprobs = np.empty((count, top), np.int32), np.empty((count, top), np.float32)
-        with WORKING, self._running(runs):
+        top_ids = np.empty((count, top), np.int32)
+        top_logprobs = np.empty((count, top), np.float32)
+        with self._running(runs):
             outsiders = self._send(groups == 0)
             for outputs, logits in self._predictions(runs):
                 logprobs = logits.log_softmax(-1)
@@ -105,7 +120,7 @@ class TorchEngine:
                 columns += [logprobs.masked_fill(row, -torch.inf).logsumexp(1, True) for row in outsiders]
                 totals[outputs] = torch.cat(columns, 1).cpu().numpy()
                 if top:
-                    values, ids = _highest(logprobs, top)
+                    values, ids = _top_k(logprobs, top)
                     order = np.lexsort((ids, -values))
                     top_ids[outputs] = np.take_along_axis(ids, order, 1)
                     top_logprobs[outputs] = np.take_along_axis(values, order, 1)
@@ -113,21 +128,22 @@ class TorchEngine:
 
     def _predictions(self, runs: Sequence[Run]) -> Iterator[tuple[Indices, Tensor]]:
         """Some of the call's predictions at a time: their places, and their logits on the device."""
-        for batch in plan(runs):
-            if self.graphs and batch.shape.time == 1 and batch.shape.pages:
-                hidden = self.graphs.hidden(batch)
+        model = self.network.model
+        for step in plan_passes(runs):
+            if self.graphs and step.shape.time == 1 and step.shape.pages:
+                x = self.graphs.forward(step)
             else:
-                hidden = self.network.hidden(self._send(batch.packed()), batch.shape)
-            if len(batch.picks) < len(hidden):
-                hidden = hidden[self._send(batch.picks)]
-            for first in range(0, len(hidden), HEAD_ROWS):
+                x = self.network.forward(self._send(step.packed(step.shape)), step.shape, model.trf_blocks)
+            if len(step.wanted) < len(x):
+                x = x[self._send(step.wanted)]
+            for first in range(0, len(x), HEAD_ROWS):
                 rows = slice(first, first + HEAD_ROWS)
-                yield batch.outputs[rows], self.network.model.out_head(hidden[rows])
+                yield step.outputs[rows], model.out_head(model.final_norm(x[rows]))
 
     @contextmanager
     def _running(self, runs: Sequence[Run]) -> Iterator[None]:
         """Caches grow only once the call has succeeded, so an interrupted one leaves them as they were."""
-        with self._prepared():
+        with self._working():
             check_runs(runs, self.config)
             if any(run.cache and getattr(run.cache, "pool", None) is not self.network.pool for run in runs):
                 raise ArgumentError("a cache belongs to another engine: make it with this one's new_cache")
@@ -137,8 +153,9 @@ class TorchEngine:
                     run.cache.length += len(run.tokens)
 
     @contextmanager
-    def _prepared(self) -> Iterator[None]:
-        with exact_arithmetic(self._device, self._threads):
+    def _working(self) -> Iterator[None]:
+        """One engine at a time, with torch's settings as it needs them."""
+        with ENGINE_LOCK, exact_arithmetic(self._device, self._threads):
             try:
                 yield
             except torch.OutOfMemoryError as error:
@@ -150,7 +167,7 @@ class TorchEngine:
         # CUDA takes its own copy of an unpinned array before it returns, and need not wait. MPS does not.
         return torch.from_numpy(array).to(self._device, non_blocking=self._device.type == "cuda")
 
-    def _pick(self, rows: Tensor, wanted: np.ndarray) -> Tensor:
+    def _select(self, rows: Tensor, wanted: np.ndarray) -> Tensor:
         return rows if wanted.all() else rows[self._send(np.flatnonzero(wanted))]
 
     def _spare_bytes(self) -> int:
@@ -175,7 +192,7 @@ def _checked_dtype(precision: str, device: torch.device) -> torch.dtype:
     return DTYPES[precision]
 
 
-def _highest(rows: Tensor, count: int) -> tuple[Floats, Ids]:
+def _top_k(rows: Tensor, count: int) -> tuple[Floats, Ids]:
     """Each row's `count` highest values and their ids, on the host. Of equals, the lowest ids are kept."""
     taken = min(count + 1, rows.shape[1])  # one more, to see a tie at the edge
     top = rows.topk(taken)

@@ -1,0 +1,135 @@
+"""Groups runs of any lengths into forward passes: rectangles of bounded size. All NumPy, on the host.
+
+A prefill reads many tokens of each sequence. A decode step reads one token a row.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt2kit.engines.protocol import Run
+from gpt2kit.engines.pytorch.kv_cache import PADDING_PAGE, PAGE_SIZE, PagedKVCache, pages_for
+
+Indices = NDArray[np.int64]
+
+MAX_DECODE_TOKENS = 8  # a run this short, after a prompt, joins the decode step: a row for each token
+MAX_DECODE_ROWS = 256
+MAX_NEW_TOKENS = 4096  # in one pass, padding included
+MAX_CACHED_TOKENS = 65536  # that one pass reads
+FREE_PADDING = 128  # tokens of padding that cost less than another pass
+
+
+class PassShape(NamedTuple):
+    rows: int
+    time: int
+    pages: int  # 0: every row starts a sequence, so nothing is read from the cache
+
+
+class ForwardPass(NamedTuple):
+    """The inputs of one pass through the model, and which of its results are wanted."""
+
+    tokens: Indices  # [rows, time]
+    positions: Indices  # [rows, time]
+    slots: Indices  # [rows, time], where in the pool each token's key and value go
+    page_table: Indices  # [rows, pages], the pages that each row reads
+    wanted: Indices  # the tokens that give an output, counted along the rows
+    outputs: Indices  # each one's place among the outputs of the whole call
+
+    @property
+    def shape(self) -> PassShape:
+        return PassShape(self.tokens.shape[0], self.tokens.shape[1], self.page_table.shape[1])
+
+    def packed(self, shape: PassShape) -> Indices:
+        """The inputs as one array, for one copy to the device. A larger `shape` pads rows and pages."""
+        inputs = np.zeros((3, shape.rows, shape.time), np.int64)  # token 0, at position 0 of PADDING_PAGE
+        inputs[:, : self.shape.rows] = self.tokens, self.positions, self.slots
+        page_table = np.zeros((shape.rows, shape.pages), np.int64)
+        page_table[: self.shape.rows, : self.shape.pages] = self.page_table
+        return np.concatenate((inputs, page_table), axis=None)
+
+
+class _Row(NamedTuple):
+    cache: PagedKVCache | None
+    tokens: Sequence[int]
+    start: int
+    outputs: range  # places among the call's outputs, for the last tokens
+
+
+def power_of_two(at_least: int) -> int:
+    """The smallest power of two that is `at_least` this."""
+    return 1 << (at_least - 1).bit_length()
+
+
+def plan_passes(runs: Sequence[Run]) -> Iterator[ForwardPass]:
+    """The passes that compute `runs`, in order: decode steps, then prefills grouped by length."""
+    decodes: list[_Row] = []
+    prefills: list[_Row] = []
+    done = 0
+    for run in runs:
+        cache = cast(PagedKVCache | None, run.cache)
+        row = _Row(cache, run.tokens, cache.length if cache else 0, range(done, done + run.outputs))
+        done += run.outputs
+        if row.start and len(row.tokens) <= MAX_DECODE_TOKENS:
+            decodes += _token_by_token(row)
+        elif cache or run.outputs:
+            prefills.append(row)
+
+    if decodes:
+        span = PAGE_SIZE * power_of_two(pages_for(max(row.start for row in decodes) + 1))
+        size = max(1, min(MAX_DECODE_ROWS, MAX_CACHED_TOKENS // span))
+        for first in range(0, len(decodes), size):
+            yield _lay_out(decodes[first : first + size])
+    # Rows that start a sequence go apart, since they need not read the cache.
+    yield from map(_lay_out, _similar_lengths([row for row in prefills if not row.start]))
+    yield from map(_lay_out, _similar_lengths([row for row in prefills if row.start]))
+
+
+def _token_by_token(row: _Row) -> Iterator[_Row]:
+    """Each layer writes all its keys before it reads any, so one of these rows sees those before it."""
+    for offset, token in enumerate(row.tokens):
+        output = offset - len(row.tokens) + len(row.outputs)
+        outputs = row.outputs[output : output + 1] if output >= 0 else range(0)
+        yield _Row(row.cache, (token,), row.start + offset, outputs)
+
+
+def _similar_lengths(rows: list[_Row]) -> Iterator[list[_Row]]:
+    """Groups that fit one pass, and in which about a fifth at most is padding."""
+    group: list[_Row] = []
+    real = span = 0
+    for row in sorted(rows, key=lambda row: -len(row.tokens)):
+        count = len(row.tokens)
+        if group:
+            padded = (len(group) + 1) * len(group[0].tokens)
+            allowed = min(MAX_NEW_TOKENS, 1.25 * (real + count) + FREE_PADDING)
+            if padded > allowed or (len(group) + 1) * max(span, row.start + count) > MAX_CACHED_TOKENS:
+                yield group
+                group = []
+                real = span = 0
+        group.append(row)
+        real += count
+        span = max(span, row.start + count)
+    if group:
+        yield group
+
+
+def _lay_out(rows: list[_Row]) -> ForwardPass:
+    counts = np.array([len(row.tokens) for row in rows])
+    starts = np.array([row.start for row in rows])
+    offsets = np.arange(counts.max())
+    is_real = offsets < counts[:, None]  # padding comes last, so no real token looks at it
+    tokens = np.zeros(is_real.shape, np.int64)
+    tokens[is_real] = [token for row in rows for token in row.tokens]
+    positions = np.where(is_real, starts[:, None] + offsets, 0)
+
+    pages = pages_for(int((starts + counts).max()))
+    uncached = np.full(pages, PADDING_PAGE)
+    table = np.array([row.cache.page_table[:pages] if row.cache else uncached for row in rows], np.int64)
+    page_of_token = np.where(is_real, np.take_along_axis(table, positions // PAGE_SIZE, 1), PADDING_PAGE)
+    slots = page_of_token * PAGE_SIZE + positions % PAGE_SIZE
+
+    first_wanted = counts - [len(row.outputs) for row in rows]
+    wanted = np.flatnonzero(is_real & (offsets >= first_wanted[:, None]))
+    outputs = np.array([place for row in rows for place in row.outputs], np.int64)
+    return ForwardPass(tokens, positions, slots, table if starts.any() else table[:, :0], wanted, outputs)
