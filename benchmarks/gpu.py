@@ -29,7 +29,8 @@ from benchmarks.bfloat16 import MOST_KL
 from benchmarks.compare.adapters import TEMPERATURE, TOP_K
 from benchmarks.compare.timing import take_turns
 from gpt2kit import Error, GPTConfig, LanguageModel
-from gpt2kit.checkpoints import Checkpoint, huggingface
+from gpt2kit.checkpoints import Checkpoint
+from gpt2kit.checkpoints.formats import huggingface
 from gpt2kit.config import SIZES
 from gpt2kit.engines import create_engine
 from gpt2kit.engines.protocol import Engine, Run
