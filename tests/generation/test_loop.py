@@ -12,7 +12,7 @@ import gpt2kit
 from gpt2kit.engines.cpu import engine as cpu_engine
 from gpt2kit.generation.options import Options
 from gpt2kit.generation.scheduler import Scheduler
-from gpt2kit.generation.sequence import Sequence
+from gpt2kit.generation.sequence import SequenceState
 
 WINDOW, END = 64, 50256
 prompts = st.lists(st.integers(0, END), min_size=1, max_size=WINDOW)
@@ -39,12 +39,12 @@ def lm(tiny_folder):
 
 
 @pytest.fixture(scope="module", params=["float32", "int8"])
-def guessing_and_plain(request, tiny_folder):
+def speculative_and_plain(request, tiny_folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cpu_engine, "_SMALLEST_DRAFTED", 0)
-        guessing = gpt2kit.load(tiny_folder, request.param)
-    assert (guessing.engine.draft() is None) == (request.param == "int8")
-    return guessing, gpt2kit.load(tiny_folder, request.param, draft=False)
+        speculative = gpt2kit.load(tiny_folder, request.param)
+    assert (speculative.engine.draft() is None) == (request.param == "int8")
+    return speculative, gpt2kit.load(tiny_folder, request.param, draft=False)
 
 
 def count_passes(monkeypatch, engine):
@@ -70,21 +70,21 @@ def test_greedy_tokens_equal_transformers(tiny_folder, engine):
 
 @settings(max_examples=30)
 @given(batch=st.lists(prompts, min_size=1, max_size=4), options=options)
-def test_a_seed_fixes_the_text_with_any_drafting_batching_or_streaming(guessing_and_plain, batch, options):
-    guessing, plain = guessing_and_plain
+def test_a_seed_fixes_the_text_with_any_drafting_batching_or_streaming(speculative_and_plain, batch, options):
+    speculative, plain = speculative_and_plain
     expected = [plain.generate(prompt, **options) for prompt in batch]
-    assert guessing.generate(batch, **options) == expected
-    assert guessing.generate(batch[0], **options) == expected[0]
-    assert "".join(guessing.stream(batch[0], **options)) == expected[0].text
+    assert speculative.generate(batch, **options) == expected
+    assert speculative.generate(batch[0], **options) == expected[0]
+    assert "".join(speculative.stream(batch[0], **options)) == expected[0].text
 
 
 @settings(max_examples=15)
 @given(st.lists(st.tuples(prompts, options, st.integers(0, 6), st.booleans()), min_size=2, max_size=5))
-def test_sequences_join_and_leave_a_running_batch(guessing_and_plain, requests):
-    guessing, plain = guessing_and_plain
-    batch, kept = Scheduler(guessing.decoder, prompt_rows=5), []
+def test_sequences_join_and_leave_a_running_batch(speculative_and_plain, requests):
+    speculative, plain = speculative_and_plain
+    batch, kept = Scheduler(speculative.decoder, prefill_tokens=5), []
     for prompt, options, steps, is_cancelled in requests:
-        batch.add(sequence := Sequence(prompt, Options(**options, logprobs=2), guessing.tokenizer))
+        batch.add(sequence := SequenceState(prompt, Options(**options, logprobs=2), speculative.tokenizer))
         for _ in range(steps):
             batch.step()
         batch.cancel(sequence) if is_cancelled else kept.append((sequence, prompt, options))
@@ -94,10 +94,10 @@ def test_sequences_join_and_leave_a_running_batch(guessing_and_plain, requests):
         assert sequence.completion() == plain.generate(prompt, **options, logprobs=2)
 
 
-def test_guessing_saves_passes(guessing_and_plain, monkeypatch):
-    guessing, _ = guessing_and_plain
-    passes = count_passes(monkeypatch, guessing.engine)
-    assert len(guessing.generate([1, 2, 3], 50, logit_bias={7: 100}).tokens) == 50
+def test_speculative_saves_passes(speculative_and_plain, monkeypatch):
+    speculative, _ = speculative_and_plain
+    passes = count_passes(monkeypatch, speculative.engine)
+    assert len(speculative.generate([1, 2, 3], 50, logit_bias={7: 100}).tokens) == 50
     assert len(passes) < 35
 
 
@@ -170,9 +170,11 @@ def test_no_part_of_a_stop_string_is_streamed(lm, monkeypatch):
 
 
 def test_logprobs_of_prompt_and_completion(lm):
-    batch, prompt = Scheduler(lm.decoder, prompt_rows=3), list(range(100, 110))
-    batch.add(Sequence([1], Options(), lm.tokenizer))
-    batch.add(sequence := Sequence(prompt, Options(4, logprobs=2, seed=0), lm.tokenizer, score_prompt=True))
+    batch, prompt = Scheduler(lm.decoder, prefill_tokens=3), list(range(100, 110))
+    batch.add(SequenceState([1], Options(), lm.tokenizer))
+    batch.add(
+        sequence := SequenceState(prompt, Options(4, logprobs=2, seed=0), lm.tokenizer, score_prompt=True)
+    )
     while batch:
         batch.step()
     expected = log_softmax(oracle_logits(tiny_oracle(), sequence.tokens[:-1]))

@@ -9,8 +9,8 @@ from typer import Argument, Option
 
 from gpt2kit.cli import options as o
 from gpt2kit.errors import ArgumentError
-from gpt2kit.generation.options import DEFAULT_NEW_TOKENS, Options
-from gpt2kit.system.terminal import notify
+from gpt2kit.generation.options import Options
+from gpt2kit.system.terminal import escape, notify
 
 if TYPE_CHECKING:
     from gpt2kit.language_model import LanguageModel
@@ -29,29 +29,14 @@ class Result:
     tokens_per_second: float
 
 
+@o.expand_groups
 def compare(
     prompt: Annotated[str, Argument(help="The text to continue; - reads standard input.")],
-    models: Annotated[
-        list[str],
-        Option("--model", "-m", help="A size, Hub id, folder or file. Give it once for each model."),
-    ],
-    max_new_tokens: o.MaxNewTokens = DEFAULT_NEW_TOKENS,
-    temperature: o.Temperature = None,
-    top_k: o.TopK = None,
-    top_p: o.TopP = None,
-    min_p: o.MinP = None,
-    frequency_penalty: o.FrequencyPenalty = 0.0,
-    presence_penalty: o.PresencePenalty = 0.0,
-    seed: o.Seed = None,
-    stop: o.Stop = None,
-    ignore_eos: o.IgnoreEos = False,
-    truncate: o.Truncate = False,
-    precision: o.Precision = "float32",
-    device: o.Device = "auto",
-    engine: o.EngineName = "auto",
-    threads: o.Threads = None,
-    n_heads: o.NHeads = None,
-    tokenizer: o.TokenizerSource = None,
+    models: Annotated[list[str], Option("--model", "-m", help="A size, Hub id, folder or file. Repeat it.")],
+    *,
+    generation: o.GenerationGroup,
+    loading: o.EngineGroup,
+    missing: o.CheckpointGroup,
     json: o.Json = False,
 ) -> None:
     """Continue one prompt with several models, side by side. One is in memory at a time.
@@ -60,19 +45,19 @@ def compare(
     gpt2kit compare "The capital of France is" -m distilgpt2 -m 124M -m 355M -n 20
     gpt2kit compare "ROMEO:" -m 124M -m my-model --top-k 50 --seed 1 --json
     """
-    settings = {name: value for name, value in locals().items() if name in Options.__dataclass_fields__}
+    settings = vars(generation)
     Options.from_keywords(settings)
     from gpt2kit.data.text import read_text
     from gpt2kit.language_model import load
 
     prompt = read_text("-").removesuffix("\n") if prompt == "-" else prompt
     # A mistake in the last model should not wait for the others to run.
-    supplied = [_what_it_lacks(model, n_heads, tokenizer) for model in models]
+    supplied = [_what_it_lacks(model, **vars(missing)) for model in models]
     results: list[Result] = []
     try:
         for model, lacking in zip(models, supplied, strict=True):
             notify(f"running {model}")
-            results.append(_run(load(model, precision, device, engine, threads, **lacking), prompt, settings))
+            results.append(_run(load(model, **vars(loading), **lacking), prompt, settings))
             gc.collect()
             if json:
                 o.print_json(results[-1])
@@ -84,7 +69,7 @@ def compare(
 def _what_it_lacks(model: str, n_heads: int | None, tokenizer: str | None) -> dict[str, Any]:
     """The two options are for the files that need them; the other models keep their own."""
     from gpt2kit.checkpoints import describe
-    from gpt2kit.checkpoints.vocabulary import NoTokenizerError
+    from gpt2kit.checkpoints.tokenizer_files import NoTokenizerError
 
     lacking: dict[str, Any] = {}
     try:
@@ -105,17 +90,14 @@ def _run(lm: "LanguageModel", prompt: str, settings: dict[str, Any]) -> Result:
     started = time.perf_counter()
     done = lm.generate(prompt, **settings)
     speed = len(done.tokens) / (time.perf_counter() - started)
-    return Result(
-        lm.checkpoint.name, lm.config.n_parameters, prompt, done.text, done.tokens, done.finish_reason, speed
-    )
+    name = lm.checkpoint.name
+    return Result(name, lm.config.n_parameters, prompt, done.text, done.tokens, done.finish_reason, speed)
 
 
 def _print_table(prompt: str, results: list[Result]) -> None:
     from rich import box
     from rich.console import Console
     from rich.table import Table
-
-    from gpt2kit.system.terminal import escape
 
     console = Console(markup=False, emoji=False, highlight=False)  # a model's text stays text
     console.print(escape(prompt, keep="\n\t"), style="bold")

@@ -1,3 +1,5 @@
+"""gpt2kit generate"""
+
 import sys
 import time
 from typing import TYPE_CHECKING, Annotated
@@ -6,36 +8,23 @@ from typer import Argument, Option
 
 from gpt2kit.cli import options as o
 from gpt2kit.errors import ArgumentError
-from gpt2kit.generation.options import DEFAULT_NEW_TOKENS, Options
+from gpt2kit.generation.options import Options
 
 if TYPE_CHECKING:
     from gpt2kit.generation.sequence import Completion
 
 
+@o.expand_groups
 def generate(
     prompt: Annotated[str | None, Argument(help="The text to continue; - reads standard input.")] = None,
     model: o.Model = "124M",
-    max_new_tokens: o.MaxNewTokens = DEFAULT_NEW_TOKENS,
-    temperature: o.Temperature = None,
-    top_k: o.TopK = None,
-    top_p: o.TopP = None,
-    min_p: o.MinP = None,
-    frequency_penalty: o.FrequencyPenalty = 0.0,
-    presence_penalty: o.PresencePenalty = 0.0,
-    seed: o.Seed = None,
-    stop: o.Stop = None,
-    ignore_eos: o.IgnoreEos = False,
-    truncate: o.Truncate = False,
+    *,
+    generation: o.GenerationGroup,
     file: Annotated[str | None, Option(help="Run each line of this file as a prompt, together.")] = None,
     input: Annotated[str, Option(help="An instruction model's second field.")] = "",
     raw: Annotated[bool, Option("--raw", help="Skip an instruction model's template.")] = False,
-    draft: Annotated[bool, Option(help="Guess tokens ahead. It changes the speed, never the text.")] = True,
-    precision: o.Precision = "float32",
-    device: o.Device = "auto",
-    engine: o.EngineName = "auto",
-    threads: o.Threads = None,
-    n_heads: o.NHeads = None,
-    tokenizer: o.TokenizerSource = None,
+    draft: Annotated[bool, Option(help="Speculative decoding. It never changes the text.")] = True,
+    loading: o.LoadGroup,
     json: o.Json = False,
 ) -> None:
     """Continue a prompt.
@@ -45,16 +34,16 @@ def generate(
     gpt2kit generate "Once upon a time" -m 355M --temperature 0.8 --top-k 50 --seed 1
     gpt2kit generate --file prompts.txt --precision int8 --json
     """
-    settings = {name: value for name, value in locals().items() if name in Options.__dataclass_fields__}
+    settings = dict(vars(generation))
     Options.from_keywords(settings)  # a mistake should not wait for a download
     prompts = _prompts(prompt, file)
 
     from gpt2kit.language_model import load
 
-    lm = load(model, precision, device, engine, threads, draft=draft, n_heads=n_heads, tokenizer=tokenizer)
+    lm = load(model, draft=draft, **vars(loading))
     echoes = raw or not lm.checkpoint.template  # an answer does not go on from its instruction
     settings |= {"input": input, "raw": raw}
-    if sys.stderr.isatty() and draft and max_new_tokens > 1:
+    if sys.stderr.isatty() and draft and generation.max_new_tokens > 1:
         lm.engine.draft()  # so that a first run's notice does not land inside the text
     _ = lm.tokenizer  # loading it is not part of the speed
     started, tokens = time.perf_counter(), 0
@@ -76,9 +65,7 @@ def generate(
 
 def _prompts(prompt: str | None, file: str | None) -> list[str]:
     if (prompt is None) == (file is None):
-        raise ArgumentError(
-            'give either a prompt or --file, as in: gpt2kit generate "Every effort moves you"'
-        )
+        raise ArgumentError('give either a prompt or --file, as in: gpt2kit generate "Once upon a time"')
     if prompt is not None and prompt != "-":
         return [prompt]
     from gpt2kit.data.text import name_of, read_text
@@ -93,8 +80,7 @@ def _prompts(prompt: str | None, file: str | None) -> list[str]:
 
 def _show(prompt: str, done: "Completion", echoes: bool, as_json: bool) -> None:
     if as_json:
-        o.print_json(
-            {"prompt": prompt, "text": done.text, "tokens": done.tokens, "finish_reason": done.finish_reason}
-        )
+        fields = {name: getattr(done, name) for name in ("text", "tokens", "finish_reason")}
+        o.print_json({"prompt": prompt, **fields})
     else:
-        print(o.printable(prompt * echoes + done.text), end="\n\n", flush=True)
+        print(o.printable(prompt + done.text if echoes else done.text), end="\n\n", flush=True)

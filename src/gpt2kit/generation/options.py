@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, TypedDict
 
 from gpt2kit.errors import ArgumentError, check_integer, check_number
 
@@ -11,9 +11,28 @@ MAX_STOPS, MAX_STOP_LENGTH = 256, 1000
 MAX_LOGPROBS = 100
 
 
+class OptionKeywords(TypedDict, total=False):
+    """The options as keyword arguments, for editors. `LanguageModel.generate` describes each."""
+
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    frequency_penalty: float
+    presence_penalty: float
+    logit_bias: Mapping[int, float]
+    seed: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool
+    truncate: bool
+    logprobs: int | None
+    input: str
+    raw: bool
+
+
 @dataclass(frozen=True)
 class Options:
-    """Checked when made. `docs/api.md` describes each."""
+    """The options of one request, with their defaults. They are checked when it is made."""
 
     max_new_tokens: int = DEFAULT_NEW_TOKENS
     temperature: float | None = None

@@ -1,8 +1,8 @@
 """Choosing a token, as a pure function of the logits, the seed and the step.
 
-Every token runs a race with a random time that depends on (seed, choice, step, token) alone, and the
-highest probability over time wins: the Gumbel-max trick. No random state is used up, so the text
-cannot depend on batching or drafting, and a close copy of the model usually picks the same token.
+Sampling uses the Gumbel-max trick: add Gumbel noise to each logit, and take the highest. The noise is a
+hash of (seed, sequence, step, token), so no random state is used up. The text therefore cannot depend on
+batching or speculative decoding, and a draft model usually picks the same token as the real one.
 """
 
 import hashlib

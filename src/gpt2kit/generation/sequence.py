@@ -1,7 +1,7 @@
 """One prompt on its way to a completion."""
 
 from array import array
-from collections.abc import Sequence as Tokens
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from gpt2kit.generation.sampling import Sampler
 from gpt2kit.generation.text import TextStream
 from gpt2kit.tokenizer import Tokenizer
 
-Prompt = str | Tokens[int]
+Prompt = str | Sequence[int]
 
 
 class Logprob(NamedTuple):
@@ -39,12 +39,10 @@ def _logprob(logits: Logits, token: int, top: int) -> Logprob:
     top = min(top, len(logprobs))
     likely = np.flatnonzero(logprobs >= np.partition(logprobs, -top)[-top]) if top else np.empty(0, int)
     likely = likely[np.argsort(-logprobs[likely], kind="stable")[:top]]
-    return Logprob(
-        token, float(logprobs[token]), list(zip(likely.tolist(), logprobs[likely].tolist(), strict=True))
-    )
+    return Logprob(token, float(logprobs[token]), [(int(i), float(logprobs[i])) for i in likely])
 
 
-class Sequence:
+class SequenceState:
     """`tokens` may run ahead while a step is under way; `publish` decides which of them count."""
 
     sampler: Sampler
@@ -86,38 +84,40 @@ class Sequence:
 
     @property
     def room(self) -> int:
-        """How many guesses could be of use, within the window and `max_new_tokens`."""
+        """How many draft tokens could be of use, within the window and `max_new_tokens`."""
         wanted = self.prompt_length + self.options.max_new_tokens - 1
         return min(wanted, self.window_start + self.cache.capacity) - len(self.tokens)
 
-    def reading(self, count: int, outputs: int = 0) -> Run:
+    def prefill(self, count: int, outputs: int = 0) -> Run:
+        """The run that puts the next `count` tokens of the prompt in the KV cache."""
         first = self.window_start + self.cache.length
         return Run(self.cache, self.tokens[first : first + count].tolist(), outputs)
 
-    def checking(self, guesses: list[int]) -> Run:
+    def verify(self, draft: list[int]) -> Run:
+        """The run that predicts the next token, and the one after each draft token."""
         unread = self.tokens[self.window_start + self.cache.length :].tolist()
-        sampler, outputs = self.sampler, len(guesses) + 1
+        sampler, outputs = self.sampler, len(draft) + 1
         if self.options.logprobs is not None:  # these need every logit
-            return Run(self.cache, unread + guesses, outputs)
+            return Run(self.cache, unread + draft, outputs)
         draws = sampler.params(len(self.tokens) - self.prompt_length, outputs)
-        return Run(self.cache, unread + guesses, outputs, sampler.top_k, draws)
+        return Run(self.cache, unread + draft, outputs, sampler.top_k, draws)
 
-    def draw(self, predictions: list[Logits], guesses: list[int]) -> int:
-        """Adds the tokens that `checking(guesses)` led to. Gives how many of the guesses were right."""
-        right = 0
+    def accept(self, predictions: list[Logits], draft: list[int]) -> int:
+        """Adds the tokens that `verify(draft)` led to. Gives how many draft tokens were accepted."""
+        accepted = 0
         for logits in predictions:
             token = self.sampler.draw(logits, len(self.tokens) - self.prompt_length)
             self.tokens.append(token)
             self.sampler.count(token, 1)
             if self.options.logprobs is not None:
                 self.logprobs.append(_logprob(logits, token, self.options.logprobs))
-            if right == len(guesses) or token != guesses[right]:
+            if accepted == len(draft) or token != draft[accepted]:
                 break
-            right += 1
+            accepted += 1
         self.cache.length = len(self.tokens) - 1 - self.window_start
-        return right
+        return accepted
 
-    def take_back(self, length: int) -> list[int]:
+    def rollback(self, length: int) -> list[int]:
         """Cuts `tokens` to `length`, and gives what was cut."""
         cut = self.tokens[length:].tolist()
         del self.tokens[length:], self.logprobs[length - self.prompt_length :]
@@ -147,6 +147,5 @@ class Sequence:
         if self.finish_reason is None:
             raise ArgumentError("the sequence has not finished")
         logprobs = None if self.options.logprobs is None else self.logprobs
-        return Completion(
-            "".join(self.pieces), self.tokens[self.prompt_length :].tolist(), self.finish_reason, logprobs
-        )
+        tokens = self.tokens[self.prompt_length :].tolist()
+        return Completion("".join(self.pieces), tokens, self.finish_reason, logprobs)

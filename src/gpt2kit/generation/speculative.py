@@ -1,105 +1,108 @@
-"""Guessing the next tokens, so that one pass over the weights yields several.
+"""Speculative decoding: draft several tokens cheaply, and verify them all in one pass over the weights.
 
-A guess is kept only if it is the very token that the engine draws there, so guesses change the speed
-and never the text. They come from the text so far, and from the engine's draft if it has one.
+A draft token is accepted only if it is the very token that the engine samples there, so drafts change
+the speed and never the text. They come from the engine's draft model, if it has one, and from prompt
+lookup, which copies what followed the last few tokens earlier in the text.
 """
 
 import math
-from collections.abc import Sequence as Many
 
 from gpt2kit.engines.protocol import Engine
-from gpt2kit.generation.sequence import Sequence
+from gpt2kit.generation.sequence import SequenceState
 
-_GUESSES_BY_MATCH = {4: 7, 2: 3, 1: 1}  # the longer the text has repeated itself, the likelier it goes on
+# Tokens to draft for each length of n-gram: the longer the text has repeated itself, the likelier it goes on.
+_LOOKUP_LENGTHS = {4: 7, 2: 3, 1: 1}
 _LONGEST_DRAFT = 23
 _DRAFT_COST = 0.22  # of a step, for its weights
-_USUAL_ACCEPTANCE, _USUAL_WEIGHT = 0.97, 10  # what is assumed of a new model, and as how many tokens
-# How much of what was seen still counts after a step. It fades without drafts too, so they get another try.
-_MEMORY, _IDLE_MEMORY = 0.98, 0.999
+_PRIOR_ACCEPTANCE = 0.97  # the acceptance rate assumed of a new model
+_PRIOR_TOKENS = 10  # and how many observed tokens that is worth
+# How much of what was seen still counts after a step. It decays without drafts too, so they get another try.
+_DECAY = 0.98
+_IDLE_DECAY = 0.999
 
 
-def repeated_text(sequence: Sequence, limit: int) -> list[int]:
-    """What followed the last few tokens when they last stood in the window."""
+def prompt_lookup(sequence: SequenceState, limit: int) -> list[int]:
+    """At most `limit` tokens that followed the last n-gram when it last stood in the window."""
     if limit > 0:
         window = sequence.tokens[sequence.window_start :]
         size, spelled = window.itemsize, window.tobytes()
-        for match, count in _GUESSES_BY_MATCH.items():
-            at = spelled.rfind(spelled[-match * size :], 0, -size)
+        for ngram, count in _LOOKUP_LENGTHS.items():
+            at = spelled.rfind(spelled[-ngram * size :], 0, -size)
             if at >= 0 and at % size == 0:
-                return window[at // size + match :][: min(count, limit)].tolist()
+                return window[at // size + ngram :][: min(count, limit)].tolist()
     return []
 
 
-def advance(
-    engine: Engine, sequences: Many[Sequence], guesses: Many[list[int]], vocabulary: int
-) -> list[int]:
-    """One pass, which adds a token or more to each sequence. Gives how many of its guesses were right."""
-    runs = [sequence.checking(guess) for sequence, guess in zip(sequences, guesses, strict=True)]
-    predictions, first, right = engine.logits(runs, vocabulary), 0, []
-    for sequence, guess in zip(sequences, guesses, strict=True):
-        right.append(sequence.draw(predictions[first : first + len(guess) + 1], guess))
-        first += len(guess) + 1
-    return right
-
-
-def _free_guesses(engine: Engine, sequences: Many[Sequence]) -> list[list[int]]:
+def _lookup_drafts(engine: Engine, sequences: list[SequenceState]) -> list[list[int]]:
+    """Drafts by prompt lookup, in the rows that a pass has to spare."""
     spare = engine.free_rows // len(sequences) - 1
-    return [repeated_text(sequence, min(spare, sequence.room)) if spare > 0 else [] for sequence in sequences]
+    return [prompt_lookup(sequence, min(spare, sequence.room)) if spare > 0 else [] for sequence in sequences]
 
 
 class SpeculativeDecoder:
-    """Advances sequences as fast as guessing allows. It learns how often the draft is right."""
+    """Advances sequences as fast as drafting allows. It learns the draft model's acceptance rate."""
 
     def __init__(self, engine: Engine, vocabulary: int, enabled: bool = True) -> None:
-        self.engine, self.vocabulary, self._enabled = engine, vocabulary, enabled
+        self.engine = engine
+        self.vocabulary = vocabulary
+        self._enabled = enabled
         self._weight_bytes = 4 * engine.config.n_parameters
-        self._right = self._wrong = 0.0
+        self._accepted = self._rejected = 0.0
 
-    def advance(self, sequences: Many[Sequence]) -> None:
+    def advance(self, sequences: list[SequenceState]) -> None:
+        """Adds one token or more to each sequence."""
         if not self._enabled:
-            advance(self.engine, sequences, [[] for _ in sequences], self.vocabulary)
+            self._verify(self.engine, sequences, [[] for _ in sequences])
             return
         is_ready = all(sequence.unread == 1 for sequence in sequences) and any(s.room for s in sequences)
-        draft = self.engine.draft() if is_ready else None
-        if draft is None or not (length := self._best_length(draft, sequences)):
-            advance(self.engine, sequences, _free_guesses(self.engine, sequences), self.vocabulary)
-            self._fade(_IDLE_MEMORY)
+        draft_model = self.engine.draft() if is_ready else None
+        if draft_model is None or not (length := self._best_length(draft_model, sequences)):
+            self._verify(self.engine, sequences, _lookup_drafts(self.engine, sequences))
+            self._decay(_IDLE_DECAY)
             return
-        self._fade(_MEMORY)
-        guesses = self._draft(draft, sequences, length)
-        for guess, right in zip(
-            guesses, advance(self.engine, sequences, guesses, self.vocabulary), strict=True
-        ):
-            self._right += right
-            self._wrong += right < len(guess)
+        self._decay(_DECAY)
+        drafts = self._draft(draft_model, sequences, length)
+        accepted = self._verify(self.engine, sequences, drafts)
+        self._accepted += sum(accepted)
+        self._rejected += sum(count < len(draft) for count, draft in zip(accepted, drafts, strict=True))
 
-    def _fade(self, memory: float) -> None:
-        self._right, self._wrong = self._right * memory, self._wrong * memory
+    def _verify(self, engine: Engine, sequences: list[SequenceState], drafts: list[list[int]]) -> list[int]:
+        """One pass, which adds a token or more to each sequence. Gives how much of each draft it accepted."""
+        runs = [sequence.verify(draft) for sequence, draft in zip(sequences, drafts, strict=True)]
+        predictions = engine.logits(runs, self.vocabulary)
+        first, accepted = 0, []
+        for sequence, draft in zip(sequences, drafts, strict=True):
+            accepted.append(sequence.accept(predictions[first : first + len(draft) + 1], draft))
+            first += len(draft) + 1
+        return accepted
 
-    def _draft(self, draft: Engine, sequences: Many[Sequence], length: int) -> list[list[int]]:
-        """The draft reads the engine's own caches; what it adds to them is cut off again."""
+    def _decay(self, factor: float) -> None:
+        self._accepted *= factor
+        self._rejected *= factor
+
+    def _draft(self, draft_model: Engine, sequences: list[SequenceState], length: int) -> list[list[int]]:
+        """The draft model reads the engine's own KV caches; what it adds to them is rolled back."""
         starts = [len(sequence.tokens) for sequence in sequences]
         ends = [start + min(length, sequence.room) for sequence, start in zip(sequences, starts, strict=True)]
         while behind := [s for s, end in zip(sequences, ends, strict=True) if len(s.tokens) < end]:
-            advance(draft, behind, _free_guesses(draft, behind), self.vocabulary)
-        drafts = [sequence.take_back(start) for sequence, start in zip(sequences, starts, strict=True)]
+            self._verify(draft_model, behind, _lookup_drafts(draft_model, behind))
+        drafts = [sequence.rollback(start) for sequence, start in zip(sequences, starts, strict=True)]
         return [tokens[: sequence.room] for sequence, tokens in zip(sequences, drafts, strict=True)]
 
-    def _best_length(self, draft: Engine, sequences: Many[Sequence]) -> int:
+    def _best_length(self, draft_model: Engine, sequences: list[SequenceState]) -> int:
         """The draft length that gives most tokens for the time; 0 where drafting does not pay."""
-        acceptance = (self._right + _USUAL_ACCEPTANCE * _USUAL_WEIGHT) / (
-            self._right + self._wrong + _USUAL_WEIGHT
-        )
+        observed = self._accepted + self._rejected
+        acceptance = (self._accepted + _PRIOR_ACCEPTANCE * _PRIOR_TOKENS) / (observed + _PRIOR_TOKENS)
         # Time is counted in readings of the weights. Every pass also reads the caches, a draft at half size.
         count = len(sequences)
         attention = sum(self.engine.cache_bytes(s.cache.length + 1) for s in sequences) / self._weight_bytes
-        per_guess = _DRAFT_COST * _pass_cost(count, draft.free_rows) + attention / 2
-        best, best_rate, expected = 0, 0.0, 0.0
+        per_draft_token = _DRAFT_COST * _pass_cost(count, draft_model.free_rows) + attention / 2
+        best = 0
+        best_rate = expected_tokens = 0.0
         for length in range(min(_LONGEST_DRAFT, max(sequence.room for sequence in sequences)) + 1):
-            expected += acceptance**length
-            rate = expected / (
-                length * per_guess + _pass_cost(count * (length + 1), self.engine.free_rows) + attention
-            )
+            expected_tokens += acceptance**length
+            verification = _pass_cost(count * (length + 1), self.engine.free_rows) + attention
+            rate = expected_tokens / (length * per_draft_token + verification)
             if rate < best_rate:
                 break
             best, best_rate = length, rate

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 
 class TextStream:
+    """Decodes as the tokens come, holding back what might be the start of one of `stops`."""
+
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")

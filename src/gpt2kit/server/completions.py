@@ -11,7 +11,7 @@ from typing import Any
 from gpt2kit.engines.protocol import check_tokens
 from gpt2kit.errors import ArgumentError
 from gpt2kit.generation.options import Options
-from gpt2kit.generation.sequence import Sequence
+from gpt2kit.generation.sequence import SequenceState
 from gpt2kit.language_model import LanguageModel
 from gpt2kit.server.choices import ChoiceFormatter, TokenNames
 from gpt2kit.server.encoding import event
@@ -39,7 +39,7 @@ class CompletionsEndpoint:
         lm.engine.draft()
         prompt = [0, 0][: lm.config.context_length]
         self.thread.warm_up(
-            Sequence(prompt, options, lm.tokenizer, score_prompt=bool(options.logprobs))
+            SequenceState(prompt, options, lm.tokenizer, score_prompt=bool(options.logprobs))
             for options in _WARM_UP
         )
 
@@ -83,7 +83,7 @@ class CompletionsEndpoint:
             # With a seed, each prompt gets what it gets alone. Without, even equal prompts must differ.
             choice = index if body.seed is None else index % body.n
             prompt = prompts[index // body.n]
-            request.factories.append(partial(Sequence, prompt, options, lm.tokenizer, choice, scored))
+            request.factories.append(partial(SequenceState, prompt, options, lm.tokenizer, choice, scored))
         return prompts, request
 
 

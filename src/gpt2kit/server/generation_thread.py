@@ -11,7 +11,7 @@ from time import monotonic
 from typing import NamedTuple
 
 from gpt2kit.generation.scheduler import Scheduler
-from gpt2kit.generation.sequence import Logprob, Sequence
+from gpt2kit.generation.sequence import Logprob, SequenceState
 from gpt2kit.generation.speculative import SpeculativeDecoder
 
 _PREFILL_CHUNK = 128  # prompt tokens in one step, so that running streams keep their pace
@@ -37,7 +37,7 @@ class Delta(NamedTuple):
 class GenerationRequest:
     """Each of `factories` makes one choice's sequence afresh, the same every time."""
 
-    factories: list[Callable[[], Sequence]]
+    factories: list[Callable[[], SequenceState]]
     stream: bool  # if not, a choice has one delta, when it has finished
     outputs: asyncio.Queue[list[Delta] | Exception] = field(default_factory=asyncio.Queue)
 
@@ -59,10 +59,10 @@ class GenerationThread:
         # The rest is the thread's alone, once it has started.
         self._scheduler = self._new_scheduler()
         self._retries: list[Scheduler] = []
-        self._choices: dict[Sequence, _Choice] = {}
+        self._choices: dict[SequenceState, _Choice] = {}
         self._next_flush = 0.0
 
-    def warm_up(self, sequences: Iterable[Sequence]) -> None:
+    def warm_up(self, sequences: Iterable[SequenceState]) -> None:
         """Runs each sequence to its end, before the thread starts."""
         for sequence in sequences:
             self._scheduler.add(sequence)
@@ -135,7 +135,7 @@ class GenerationThread:
             self._retries.append(choice.scheduler)
             self._start(choice)
 
-    def _flush(self, advanced: list[Sequence]) -> None:
+    def _flush(self, advanced: list[SequenceState]) -> None:
         """A choice's first and last tokens go at once; the others wait until a flush is due."""
         is_due = monotonic() >= self._next_flush
         if is_due:
@@ -154,7 +154,7 @@ class GenerationThread:
             self._loop.call_soon_threadsafe(_deliver, deltas)
 
 
-def _delta(sequence: Sequence, choice: _Choice) -> Delta:
+def _delta(sequence: SequenceState, choice: _Choice) -> Delta:
     return Delta(
         choice=choice.index,
         text="".join(sequence.pieces[choice.sent :]),
