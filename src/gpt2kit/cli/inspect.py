@@ -11,6 +11,7 @@ from gpt2kit.errors import ArgumentError, require_extra
 _PICTURES = ("head", "layer", "heads", "lens", "next")
 
 
+@options.expand_groups
 def inspect(
     text: Annotated[str, Argument(help="The text to run, or - for standard input.")],
     out: Annotated[Path | None, Option(help="A folder for the pictures. Without it, none are drawn.")] = None,
@@ -22,8 +23,8 @@ def inspect(
         int | None, Option(help="The first token to draw, from 0. Default: a long text shows its end.")
     ] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace pictures that are there.")] = False,
-    n_heads: options.NHeads = None,
-    tokenizer: options.TokenizerSource = None,
+    *,
+    opening: options.CheckpointGroup,
     json: options.Json = False,
 ) -> None:
     """Draw attention and the prediction forming, and list the likeliest next tokens.
@@ -43,7 +44,7 @@ def inspect(
     for path in paths:
         check_destination(path, overwrite)
     text = read_text(text).removesuffix("\n") if text == "-" else text
-    trace = gpt2kit.inspect(model, text, top=top, n_heads=n_heads, tokenizer=tokenizer)
+    trace = gpt2kit.inspect(model, text, top=top, **vars(opening))
     if out:
         figures = [
             trace.plot_head(layer, head, start),
