@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn import functional as F
 
 from gpt2kit.checkpoints import Checkpoint
 from gpt2kit.checkpoints.formats.huggingface import checkpoint_from
@@ -15,8 +14,8 @@ from gpt2kit.checkpoints.instantiate import origin_of
 from gpt2kit.checkpoints.layouts import QKV, bare_names, find_layout
 from gpt2kit.checkpoints.weights import Weights
 from gpt2kit.errors import ArgumentError, CheckpointError
+from gpt2kit.model import ACTIVATIONS
 
-ACTIVATIONS = {"gelu_tanh": nn.GELU(approximate="tanh"), "gelu": F.gelu, "relu": F.relu}
 _HEAD_COUNT_NAMES = ("num_heads", "n_heads", "n_head")
 _GPT2_HEAD_DIM = 64
 
@@ -162,5 +161,5 @@ def _identify(activation: nn.Module) -> str:
     """An activation is known by what it computes, since every notebook writes its own GELU."""
     inputs = torch.linspace(-4, 4, 17, device="cpu").view(1, 1, -1)
     outputs = activation.forward(inputs.clone())
-    matches = (name for name, known in ACTIVATIONS.items() if torch.allclose(known(inputs), outputs, atol=1e-5))
+    matches = (name for name, known in ACTIVATIONS.items() if torch.allclose(known()(inputs), outputs, atol=1e-5))
     return next(matches, "gelu_tanh")

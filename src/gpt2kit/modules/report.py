@@ -1,10 +1,10 @@
 """What `gpt2kit.check` found, as data and as a table."""
 
-import html
 import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gpt2kit.system.notebook import html_paragraph, html_table
 from gpt2kit.system.terminal import escape
 
 _COLUMNS = ("module", "difference", "result")
@@ -48,13 +48,8 @@ class Report:
         return "\n".join(map(escape, [self._summary(), *self.notes, "", *table]))
 
     def _repr_html_(self) -> str:
-        def row(cells: tuple[str, ...], tag: str = "td") -> str:
-            weight = "normal" if cells[-1] == "ok" else "bold"
-            style = f"text-align:left;font-weight:{weight}"
-            return "<tr>" + "".join(f'<{tag} style="{style}">{html.escape(cell)}</{tag}>' for cell in cells) + "</tr>"
-
-        text = "".join(f"<p>{html.escape(line)}</p>" for line in (self._summary(), *self.notes))
-        return f"{text}<table>{row(_COLUMNS, 'th')}{''.join(map(row, self._rows()))}</table>"
+        text = "".join(map(html_paragraph, [self._summary(), *self.notes]))
+        return text + html_table(_COLUMNS, self._rows())
 
     def _summary(self) -> str:
         if self.ok:
