@@ -19,7 +19,6 @@ import gpt2kit
 from gpt2kit import textbook
 from gpt2kit.checkpoints import describe, open_checkpoint
 from gpt2kit.checkpoints.formats import tensor_bundle
-from gpt2kit.checkpoints.formats.protobuf import FormatError
 from gpt2kit.checkpoints.formats.state_dicts import textbook_config
 
 TINY = Path(__file__).with_name("tensorflow_tiny")
@@ -95,7 +94,7 @@ def test_a_flipped_byte_in_any_weight_names_the_file(tensorflow_folder):
 
 def test_every_flipped_byte_of_the_index_is_caught():
     for position in range(len(TABLE)):
-        with pytest.raises(FormatError):
+        with pytest.raises(tensor_bundle.BadIndexError):
             tensor_bundle.read_index(
                 TABLE[:position] + bytes([TABLE[position] ^ 0x10]) + TABLE[position + 1 :]
             )

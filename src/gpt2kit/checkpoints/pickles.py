@@ -1,0 +1,1 @@
+from gpt2kit.checkpoints.formats.pickles import *  # noqa: F403

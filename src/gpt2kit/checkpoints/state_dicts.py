@@ -1,0 +1,1 @@
+from gpt2kit.checkpoints.formats.state_dicts import *  # noqa: F403

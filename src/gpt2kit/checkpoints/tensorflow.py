@@ -1,0 +1,1 @@
+from gpt2kit.checkpoints.formats.tensorflow import *  # noqa: F403

@@ -1,0 +1,1 @@
+from gpt2kit.checkpoints.tokenizer_files import *  # noqa: F403
