@@ -8,14 +8,13 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack
-from itertools import groupby
 from unittest.mock import patch
 
 import gpt2kit
+from gpt2kit.engines.cpu.executor import Predict
 from gpt2kit.engines.cpu.program import Program
 from gpt2kit.engines.cpu.runner import Runner
 from gpt2kit.generation.sampling import Sampler
-from gpt2kit.kernels.records import CHOOSE, NARROW
 
 PROMPTS = [f"In {1900 + 7 * n}, the people of the town decided that they would" for n in range(16)]
 MIXES = [
@@ -26,10 +25,14 @@ MIXES = [
     {"top_k": 20_000, "top_p": 0.3, "frequency_penalty": 0.3},
 ]
 COMPILE = """
-from gpt2kit.kernels.thread_pool import Team
-from gpt2kit.generation.sampling import Options, Sampler
-Team(1)
-Sampler(Options(), 1)
+import gpt2kit.generation.sampling as sampling, numpy as np
+from gpt2kit.checkpoints import Checkpoint
+from gpt2kit.config import GPTConfig
+from gpt2kit.engines import create_engine
+from gpt2kit.engines.protocol import Run
+config = GPTConfig(2, 2, 2, 1, 1)
+tensors = {name: np.ones(shape, np.float32) for name, shape in config.tensor_shapes().items()}
+create_engine(Checkpoint("tiny", "", config, tensors, None)).logits([Run(None, [0])])
 """
 
 
@@ -58,12 +61,12 @@ def sampling_share(lm: gpt2kit.LanguageModel, prompts: list[str], options: dict)
 
         return call
 
-    def run_in_groups(runner, program, *sizes):
-        address = program.address
-        for is_sampling, group in groupby(program.steps, lambda step: step["operation"] in (NARROW, CHOOSE)):
-            part = Program(list(group), program.table, address)
-            (timed(run) if is_sampling else run)(runner, part, *sizes)
-            address += len(part.steps) * program.table.itemsize
+    def run_in_groups(runner, program, current):
+        *others, last = program.operations
+        if not isinstance(last.arguments, Predict):
+            return run(runner, program, current)
+        run(runner, Program(others, runner._model.current), current)
+        timed(run)(runner, Program([last], runner._model.current), current)
 
     with (
         patch.multiple(Sampler, draw=timed(Sampler.draw), params=timed(Sampler.params)),

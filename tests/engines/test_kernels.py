@@ -15,65 +15,63 @@ from hypothesis import strategies as st
 
 from gpt2kit.checkpoints import Checkpoint
 from gpt2kit.config import GPTConfig
-from gpt2kit.engines.cpu import kv_cache as key_values
-from gpt2kit.engines.cpu import program, runner
-from gpt2kit.engines.cpu import quantization as quantise
+from gpt2kit.engines.cpu import kv_cache, program, quantization, runner
 from gpt2kit.engines.cpu.engine import CpuEngine
-from gpt2kit.engines.protocol import Run
-from gpt2kit.generation import sampling
-from gpt2kit.generation.options import Options
-from gpt2kit.kernels import gemm as tiles
-from gpt2kit.kernels import isa as target
-from gpt2kit.kernels import maths
-from gpt2kit.kernels import sampling as drawing
-from gpt2kit.kernels import simd as v
-from gpt2kit.kernels.norm import _quantise
+from gpt2kit.engines.protocol import Run, SamplingParams
+from gpt2kit.kernels import elementwise, isa, microkernel, sampling, simd, top_k
+from gpt2kit.kernels.gemm import dense_panel, gemm
+from gpt2kit.kernels.intrinsics import floats, ints
+from gpt2kit.kernels.quantize import Activations, quantize_row
+from gpt2kit.kernels.records import Rows
+from gpt2kit.system import disk_cache
 
 seeds = st.integers(0, 2**32 - 1)
 
 
 @numba.njit
-def multiply(kind, rows, x, x_stride, panel, lines, out, resume):
-    none = np.int64(0)
-    whole = tiles.whole_lines(kind, panel)
-    tiles.multiply(kind, rows, (x, x_stride), whole, lines, (out, np.int64(256)), resume, panel, (none, none))
+def multiply(kind, rows, x, x_stride, panel, lines, out):
+    gemm(rows, Rows(x, x_stride), dense_panel(kind, panel, lines), Rows(out, 256), True, panel, Rows(0, 0))
 
 
 @numba.njit
 def apply_functions(x, out, count):
     for i in range(0, count, 16):
-        vector = v.load(v.floats(x) + i)
-        v.store(v.floats(out) + i, maths.exp(vector))
-        v.store(v.floats(out) + count + i, maths.gelu_tanh(vector))
-        v.store(v.floats(out) + 2 * count + i, maths.gelu(vector))
-        v.store(v.floats(out) + 3 * count + i, maths.rough_exp(0.0 - abs(vector)))
+        vector = simd.load(floats(x) + i)
+        simd.store(floats(out) + i, elementwise.exp(vector))
+        simd.store(floats(out) + count + i, elementwise.gelu_tanh(vector))
+        simd.store(floats(out) + 2 * count + i, elementwise.gelu(vector))
+        simd.store(floats(out) + 3 * count + i, elementwise.rough_exp(0.0 - abs(vector)))
 
 
 @numba.njit
 def shortlist(values, count, keep, positions, scratch):
-    return maths.shortlist(v.floats(values), count, keep, v.ints(positions), v.floats(scratch))
+    return top_k.shortlist(floats(values), count, keep, ints(positions), floats(scratch))
 
 
 @numba.njit
-def quantise_row(x, columns, out):
-    return _quantise(v.floats(x), columns, v.signed_bytes(out), x)
+def quantize(format, x, columns, out, scale, total):
+    quantize_row(floats(x), columns, Activations(format, Rows(out, 0), scale, total), 0, x)
+
+
+def hadamard(size):
+    return np.ones((1, 1)) if size == 1 else np.kron([[1, 1], [1, -1]], hadamard(size // 2))
 
 
 def product(kind, x, panel, start):
     out = start.copy()
-    multiply(kind, len(x), x.ctypes.data, x.strides[0], panel.ctypes.data, len(panel), out.ctypes.data, 1)
+    multiply(kind, len(x), x.ctypes.data, x.strides[0], panel.ctypes.data, len(panel), out.ctypes.data)
     return out
 
 
 @given(rows=st.integers(1, 20), lines=st.integers(1, 70), half=st.booleans(), seed=seeds)
 def test_float_products(rows, lines, half, seed):
-    random, half = np.random.default_rng(seed), half and target.HAS_HALF
+    random, half = np.random.default_rng(seed), half and isa.HAS_HALF
     x, start = (
         random.standard_normal((rows, lines), np.float32),
         random.standard_normal((rows, 64), np.float32),
     )
     panel = random.standard_normal((lines, 64)).astype(np.float16 if half else np.float32)
-    kind = tiles.FLOAT16 if half else tiles.FLOAT32
+    kind = microkernel.FLOAT16 if half else microkernel.FLOAT32
     out = product(kind, x, panel, start)
     np.testing.assert_allclose(out, start + x @ panel.astype(float), atol=1e-4)
     np.testing.assert_array_equal(out[-1:], product(kind, x[-1:], panel, start[-1:]))
@@ -90,36 +88,41 @@ def test_byte_products_are_exact(rows, lines, nibbles, extreme, seed):
     random, depth = np.random.default_rng(seed), lines * (8 if nibbles else 4)
     levels = [-127, 127] if extreme else range(-127, 128)
     x, weights = random.choice(levels, (rows, depth)), random.choice(levels, (64, depth))
-    if target.WEIGHT_OFFSET:  # as large as `rows.py` lets a pair be
+    if isa.WEIGHT_ZERO:  # as large as `quantize.py` lets a pair be
         x[:, 1::2] = x[:, 1::2].clip(-128 - x[:, ::2], 128 - x[:, ::2])
     if nibbles:
-        weights, _ = quantise._to_nibbles(weights * random.choice(np.float32([1, 9]), weights.shape))
+        weights, _ = quantization.round_to_int4(weights * random.choice(np.float32([1, 9]), weights.shape))
     stored = weights.astype(np.int8).view(np.uint32)
     if nibbles:
         stored = stored[:, ::2] & 0xF0F0F0F0 | (stored[:, 1::2] & 0xF0F0F0F0) >> 4
-    x, start = x + target.ACTIVATION_OFFSET, random.integers(1000, size=(rows, 64), dtype=np.int32)
-    out = product(tiles.INT4 if nibbles else tiles.INT8, x.astype(np.uint8), stored.T.copy(), start)
-    np.testing.assert_array_equal(out, start + x @ (weights.astype(int) + target.WEIGHT_OFFSET).T)
+    x, start = x + isa.ACTIVATION_ZERO, random.integers(1000, size=(rows, 64), dtype=np.int32)
+    out = product(
+        microkernel.INT4 if nibbles else microkernel.INT8, x.astype(np.uint8), stored.T.copy(), start
+    )
+    np.testing.assert_array_equal(out, start + x @ (weights.astype(int) + isa.WEIGHT_ZERO).T)
 
 
 @given(columns=st.sampled_from([64, 768]), spikes=st.integers(0, 3), seed=seeds)
-def test_quantised_rows_are_near_their_rotation_and_cannot_saturate(columns, spikes, seed):
+def test_quantized_rows_are_near_their_rotation_and_cannot_saturate(columns, spikes, seed):
     random = np.random.default_rng(seed)
     x, stored = random.standard_normal(columns, np.float32), np.empty(columns, np.uint8)
     x[random.integers(columns, size=spikes)] *= 1000  # rotated, one spike gives 64 values of one size
-    rotated = (x.reshape(-1, 64) @ quantise._HADAMARD).ravel()
-    scale, total = quantise_row(x.ctypes.data, columns, stored.ctypes.data)
-    levels = (stored - np.uint8(target.ACTIVATION_OFFSET)).view(np.int8).astype(int)
+    rotated = (x.reshape(-1, 64) @ hadamard(64)).ravel()
+    scale, total = np.zeros(1, np.float32), np.zeros(1, np.int32)
+    quantize(
+        microkernel.INT8, x.ctypes.data, columns, stored.ctypes.data, scale.ctypes.data, total.ctypes.data
+    )
+    levels = (stored - np.uint8(isa.ACTIVATION_ZERO)).view(np.int8).astype(int)
     assert np.abs(levels - rotated / scale).max() < 0.501
-    if target.WEIGHT_OFFSET:
+    if isa.WEIGHT_ZERO:
         assert total == levels.sum()
         assert 255 * np.abs(levels.reshape(-1, 2).sum(1)).max() < 2**15
-    assert np.abs(levels).max() >= (63 if target.WEIGHT_OFFSET else 127)
+    assert np.abs(levels).max() >= (63 if isa.WEIGHT_ZERO else 127)
 
 
 def test_four_bit_weights_lose_little_more_than_the_best_even_levels():
     weights = np.random.default_rng(0).standard_normal((64, 768), np.float32)
-    levels, scales = quantise._to_nibbles(weights)
+    levels, scales = quantization.round_to_int4(weights)
     assert np.square(levels * scales[:, None] - weights).mean() < 1.1 * 0.01154  # Max (1960), table II
 
 
@@ -132,7 +135,7 @@ def test_functions_of_a_vector():
     np.testing.assert_allclose(out[1], exact * (1 + bent) / 2, atol=1e-6)
     np.testing.assert_allclose(out[2], [n * (1 + math.erf(n / math.sqrt(2))) / 2 for n in exact], atol=1e-6)
     excess = out[3] / np.exp(-abs(exact))
-    assert excess.min() > 1.0001 and excess.max() < maths.ROUGH_EXCESS - 0.0001
+    assert excess.min() > 1.0001 and excess.max() < elementwise.ROUGH_EXCESS - 0.0001
 
 
 @given(
@@ -207,13 +210,11 @@ def test_the_whole_model_is_right_and_stays_inside_its_arrays(heads, head_dim, v
     checkpoint, tokens = random_checkpoint(config), [(i * 7 - 1) % vocabulary for i in range(window)]
     expected = numpy_logits(checkpoint, tokens)
     with pytest.MonkeyPatch.context() as patch:
-        for module in (sys.modules["gpt2kit.system.disk_cache"], program, runner, drawing):
+        for module in (disk_cache, program, sampling):
             patch.setattr(module, "aligned_zeros", lambda *a: fenced_zeros(*a, at_start=at_start))
-        patch.setattr(key_values, "_new_memory", lambda size: fenced_zeros(size, at_start=at_start))
-        patch.setattr(key_values, "_SPARE_BYTES", 0)
-        patch.setattr(key_values.CpuCache, "_spares", key_values.deque())
-        patch.setattr(runner, "_PASS_ROWS", 1)
-        patch.setattr(drawing, "_per_thread", SimpleNamespace())
+        patch.setattr(kv_cache, "new_memory", lambda size: fenced_zeros(size, at_start=at_start))
+        patch.setattr(runner, "PASS_ROWS", 1)
+        patch.setattr(sampling, "_per_thread", SimpleNamespace())
         patch.setattr("gpt2kit.engines.cpu.engine._SMALLEST_DRAFTED", 0)
         patch.setattr("gpt2kit.engines.cpu.engine._STEPS_TO_EARN_A_DRAFT", 0)
         exact = CpuEngine(checkpoint)
@@ -235,22 +236,22 @@ def test_the_whole_model_is_right_and_stays_inside_its_arrays(heads, head_dim, v
                 )
                 assert errors.std(1).mean() < tolerance
             engine.score([Run(None, tokens, window)], tokens, 2, np.ones((1, vocabulary), np.float32))
-            penalised = Options(top_k=1500, top_p=0.5, frequency_penalty=1, logit_bias={1: 3})
-            for options in (Options(), Options(top_k=40), Options(top_p=0.9), penalised):
-                sampler = sampling.Sampler(options, vocabulary)
-                run = Run(None, tokens, 1, sampler.top_k)
-                listed, drawn = engine.logits([run, run._replace(sampling=sampler.params(0, 1))])
-                assert [sampler.draw(listed, 0)] == drawn.ids.tolist()
+            for temperature, k, p in ((0, 1, 1), (1, 40, 1), (1, 0, 0.9), (1, 1500, 0.5)):
+                params = SamplingParams(temperature, min(k, vocabulary), p, 0, 7, None)
+                run = Run(None, tokens, 1, params.top_k)
+                listed, sampled = engine.logits([run, run._replace(sampling=[params])])
+                assert [sampling.sample_token(params, *listed)] == sampled.ids.tolist()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems use their own allocator")
 def test_freed_caches_go_back_to_the_system(monkeypatch):
-    monkeypatch.setattr(key_values, "_SPARE_BYTES", 0)
-    monkeypatch.setattr(key_values.CpuCache, "_spares", key_values.deque())
+    monkeypatch.setattr(kv_cache, "SPARE_BYTES", 0)
     np.zeros(2**24, np.uint8)  # once it has freed a block, glibc takes smaller ones from its heap
-    caches = [key_values.CpuCache(64, 2**15) for _ in range(100)]  # 2 MiB each
-    for cache in caches:
-        ctypes.memset(cache.address, 1, 2**21)
+    engine = CpuEngine(
+        random_checkpoint(GPTConfig(2, 64, 256, n_heads=4, n_layers=16, ff_dim=1))
+    )  # 2 MiB a cache
+    caches = [engine.new_cache(64) for _ in range(100)]
+    engine.logits([Run(cache, [0] * 64, 0) for cache in caches])
     full = psutil.Process().memory_info().rss
     del caches[::2]  # a heap cannot give back its gaps
     assert full - psutil.Process().memory_info().rss > 80 * 2**20

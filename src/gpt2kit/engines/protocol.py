@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from gpt2kit.config import GPTConfig
 from gpt2kit.errors import ArgumentError
+from gpt2kit.kernels.sampling_params import SamplingParams
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.int32]
@@ -17,18 +18,7 @@ class KVCache(Protocol):
     """One sequence's keys and values. Its memory is given back when the last reference goes."""
 
     capacity: int
-    length: int  # the engine raises it; a caller may lower it, to take tokens back
-
-
-class SamplingParams(NamedTuple):
-    """All that decides a token, apart from the logits. See `generation/sampling.py`."""
-
-    temperature: float  # 0: greedy
-    top_k: int  # 0: all
-    top_p: float
-    min_p: float
-    key: int  # of the noise
-    adjustments: Floats | None  # added to the logits, so they cannot go with a run's `best`
+    length: int  # the engine raises it; a caller may lower it, to roll tokens back
 
 
 class Run(NamedTuple):
@@ -40,11 +30,11 @@ class Run(NamedTuple):
     top_k: int = 0  # if not 0, only this many of each prediction's highest logits matter
     sampling: Sequence[
         SamplingParams
-    ] = ()  # for the first outputs: an engine may list just the token drawn (-1: none)
+    ] = ()  # for the first outputs: an engine may list just the sampled token
 
 
 class Logits(NamedTuple):
-    """One prediction. For a run with `best`, any superset of the best tokens, in any order."""
+    """One prediction. For a run with `top_k`, any superset of the best tokens, in any order."""
 
     values: Floats
     ids: Ids | None = None  # None: `values` has every token, in order

@@ -1,1 +1,5 @@
-"""Numba kernels. They know no model or engine."""
+"""SIMD kernels, written in Python and compiled by Numba. They know no model or engine.
+
+Kernels take plain addresses, and check nothing: their callers size every buffer.
+`docs/architecture.md` is the map.
+"""

@@ -1,128 +1,186 @@
-"""Causal attention over a cache. A task is one head of one sequence.
+"""Causal attention over a paged KV cache. A task is one head of one sequence.
 
-Each head has two planes in the cache, both made of panels, so that `multiply` serves for both
-products: keys as [positions / 16][head_dim][16], then values as [head_dim / 64][positions][64].
+    out[rows, head_dim] = softmax(queries[rows, head_dim] @ keys[seen, head_dim].T / sqrt(head_dim)) @ values
+
+A page holds 64 positions of every layer and head. Each head's part is made of panels, so that GEMM serves
+for both products: keys as [4][head_dim][16 positions], then values as [head_dim / 64][64 positions][64].
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from gpt2kit.kernels import simd as v
+from gpt2kit.kernels import simd
 from gpt2kit.kernels.compiler import kernel
-from gpt2kit.kernels.gemm import FLOAT16, LINE_BYTES, multiply, whole_lines
+from gpt2kit.kernels.gemm import dense_panel, gemm
+from gpt2kit.kernels.intrinsics import Address, Pointer, floats, longs, prefetch
 from gpt2kit.kernels.isa import LANES, PANEL
-from gpt2kit.kernels.maths import exponentiate, largest
-from gpt2kit.kernels.records import RUN_BYTES, run_at
+from gpt2kit.kernels.microkernel import FLOAT16, LINE_BYTES, Panel
+from gpt2kit.kernels.records import Rows, ceil_div, padded, reader, row_at, rows_from
+from gpt2kit.kernels.softmax import exponentiate
+from gpt2kit.kernels.top_k import largest
 
-QUERY_ROWS = 12  # attended together
-_ROWS_AHEAD = 6  # one head's share of the rows lies too far apart for the processor to fetch it unasked
+PAGE = PANEL  # positions
+_QUERY_ROWS = 12  # attended together
+_ROWS_AHEAD = 6  # one head's share of the rows lies too far apart for the processor to prefetch it unasked
 _LARGEST_HALF = 65504.0
-_SHORT_CACHE = 256  # positions: over too soon for a fetch just ahead to help, so the next task's is fetched
+_SHORT_CACHE = 256  # positions: over too soon to prefetch just ahead, so the next task's is prefetched
 
 
-def scratch_bytes(positions: int, head_columns: int) -> int:
-    """Scores, sums and totals for QUERY_ROWS, and one head's planes for a run that has no cache."""
-    return 4 * (QUERY_ROWS * (positions + LANES + PANEL + LANES) + 2 * positions * head_columns)
+class Span(NamedTuple):
+    """One sequence's rows in a pass."""
+
+    first_row: int
+    rows: int
+    first_output: int
+    outputs: int  # how many of the last rows need a prediction
+    start: int  # the position of the first row
+    pages: Address  # int64: the address of each page. Without it, keys and values are not kept
+    originals: Address  # the float32 pages that `pages` are a float16 copy of, if they are
+    copied: int  # how many positions of that copy are up to date
+
+
+read_span = reader(Span)
+
+
+class Attention(NamedTuple):
+    qkv: Rows  # [rows, 3, heads, head_dim]
+    heads: int
+    head_dim: int
+    layer: int
+    format: int  # of the cache
+    outputs_only: bool  # attend only from the rows that need a prediction, and write those side by side
+    out: Rows  # [rows, heads, head_dim]
+
+
+class _Head(NamedTuple):
+    """Where one head's keys and values lie."""
+
+    pages: Address
+    offset: int  # within each page. Without `pages`, the address of them all, one page after another
+    half: int  # the bytes of one page's keys, or of its values
+
+
+def scratch_bytes(positions: int, head_dim: int) -> int:
+    """Room for a few rows' scores and sums, and one head's keys and values for a span that has no pages."""
+    return 4 * (
+        _QUERY_ROWS * (padded(positions) + PANEL + 2 * LANES) + 2 * padded(positions) * padded(head_dim)
+    )
 
 
 @kernel
-def _store(kind: int, address: int, stride: int, x: Any) -> None:
-    """Puts 16 values in the cache, `stride` bytes apart."""
-    if kind == FLOAT16:
-        for_half = v.minimum(_LARGEST_HALF, v.maximum(-_LARGEST_HALF, v.load(x)))
-        v.store_halves(address, stride, for_half)
+def _head_of(op: Attention, span: Span, head: int, scratch: Address) -> _Head:
+    half = padded(op.head_dim) * LINE_BYTES[op.format]
+    return _Head(span.pages, (op.layer * op.heads + head) * 2 * half if span.pages else scratch, half)
+
+
+@kernel
+def _keys(head: _Head, page: int) -> Address:
+    return head.offset + (longs(head.pages)[page] if head.pages else page * 2 * head.half)
+
+
+@kernel
+def _store(format: int, address: Address, stride: int, x: Pointer) -> None:
+    """Put 16 values in the cache, `stride` bytes apart."""
+    if format == FLOAT16:
+        simd.store_halves(
+            address, stride, simd.minimum(_LARGEST_HALF, simd.maximum(-_LARGEST_HALF, simd.load(x)))
+        )
     elif stride == 4:
-        v.store(v.floats(address), v.load(x))
+        simd.store(floats(address), simd.load(x))
     else:
         for lane in range(LANES):
-            v.floats(address + lane * stride)[0] = x[lane]
+            floats(address + lane * stride)[0] = x[lane]
 
 
 @kernel
-def _halve(run: Any, start: int, size: int) -> None:
-    for offset in range(start, start + size, 2 * LANES):
-        _store(np.int64(FLOAT16), run.cache + offset, np.int64(2), v.floats(run.original + 2 * offset))
+def _update_copy(span: Span, head: _Head) -> None:
+    """Bring a float16 copy up to date with its float32 original, 16 positions at a time."""
+    original = _Head(span.originals, 2 * head.offset, 2 * head.half)
+    for block in range(span.copied // LANES, ceil_div(span.start, LANES)):
+        page, quarter = divmod(block, PAGE // LANES)
+        keys = quarter * head.half // 4
+        for offset in range(keys, keys + head.half // 4, 2 * LANES):
+            _store(FLOAT16, _keys(head, page) + offset, 2, floats(_keys(original, page) + 2 * offset))
+        size = LANES * LINE_BYTES[FLOAT16]
+        for values in range(head.half + quarter * size, 2 * head.half, 4 * size):
+            for offset in range(values, values + size, 2 * LANES):
+                _store(FLOAT16, _keys(head, page) + offset, 2, floats(_keys(original, page) + 2 * offset))
 
 
 @kernel
-def _catch_up(run: Any, keys: int, plane: int, head_columns: int) -> None:
-    """Brings one head of a float16 copy up to date with its float32 original. Offsets are the copy's."""
-    line, block, stale = LINE_BYTES[FLOAT16], 2 * LANES * head_columns, run.copied // LANES
-    _halve(run, keys + stale * block, ((run.start + LANES - 1) // LANES - stale) * block)
-    for panel in range(head_columns // PANEL):
-        _halve(
-            run, keys + plane + (panel * run.capacity + run.copied) * line, (run.start - run.copied) * line
-        )
+def _append(op: Attention, span: Span, queries: Rows, head: _Head) -> None:
+    """Add the span's keys and values to the cache."""
+    width = op.heads * op.head_dim
+    item = LINE_BYTES[op.format] // PANEL
+    for row in range(span.rows):
+        page, slot = divmod(span.start + row, PAGE)
+        key = floats(row_at(queries, row)) + width
+        key_at = _keys(head, page) + slot // LANES * head.half // 4 + slot % LANES * item
+        values = _keys(head, page) + head.half
+        for j in range(0, op.head_dim, LANES):
+            if row + _ROWS_AHEAD < span.rows:
+                for part in range(3):
+                    prefetch(row_at(queries, row + _ROWS_AHEAD) + 4 * (part * width + j))
+            _store(op.format, key_at + j * LANES * item, LANES * item, key + j)
+            value_at = values + ((j // PANEL * PAGE + slot) * PANEL + j % PANEL) * item
+            _store(op.format, value_at, item, key + width + j)
 
 
 @kernel
-def _planes(job: Any, step: Any, task: int, position_bytes: int) -> tuple[int, int]:
-    """The addresses of a task's keys and values, if its run has a cache."""
-    run = run_at(job.runs + task // step.heads * RUN_BYTES)
-    plane = run.capacity * position_bytes
-    keys = run.cache + (step.layer * step.heads + task % step.heads) * 2 * plane
-    return keys, keys + plane
+def attend(op: Attention, spans: Address, n_spans: int, task: int, scratch: Address) -> None:
+    # Tasks go head by head, so that a prefix that sequences share is read from memory only once.
+    index, number = task % n_spans, task // n_spans
+    span = read_span(spans, index)
+    positions = padded(span.start + span.rows)
+    scores = Rows(scratch, 4 * (positions + LANES))
+    sums = Rows(row_at(scores, _QUERY_ROWS), 4 * PANEL)
+    totals = floats(row_at(sums, _QUERY_ROWS))
+    head = _head_of(op, span, number, row_at(sums, _QUERY_ROWS) + 4 * LANES)
+    queries = rows_from(op.qkv, span.first_row, 4 * number * op.head_dim)
+    if span.originals and span.copied < span.start:
+        _update_copy(span, head)
+    _append(op, span, queries, head)
 
+    # What to prefetch while reading page p: page p + lead of `later`.
+    following = read_span(spans, (task + 1) % n_spans)
+    later, lead, last = head, 1, positions // PAGE - 1
+    if span.start < _SHORT_CACHE and following.pages:
+        later = _head_of(op, following, (task + 1) // n_spans, 0)
+        lead, last = 0, following.start // PAGE
 
-@kernel
-def attend(job: Any, step: Any, task: int, scratch: int) -> None:
-    run, head = run_at(job.runs + task // step.heads * RUN_BYTES), task % step.heads
-    kind, stride, head_dim = step.kind, step.source_stride, step.width // step.heads
-    head_columns = (head_dim + PANEL - 1) // PANEL * PANEL
-    line = LINE_BYTES[kind]
-    item, plane = line // PANEL, run.capacity * head_columns * line // PANEL
-
-    scores_stride = 4 * ((run.capacity + PANEL - 1) // PANEL * PANEL + LANES)
-    scores, sums = scratch, scratch + QUERY_ROWS * scores_stride
-    totals = v.floats(sums) + QUERY_ROWS * PANEL
-    keys = sums + 4 * QUERY_ROWS * (PANEL + LANES)
-    if run.cache:
-        keys, _ = _planes(job, step, task, head_columns * item)
-    if run.original and run.copied < run.start:
-        _catch_up(run, keys - run.cache, plane, head_columns)
-    values, key_line = keys + plane, LANES * item
-    next_keys, next_values = keys + head_columns * line, values + PANEL * line
-    if run.cache and run.start < _SHORT_CACHE and task + 1 < job.n_runs * step.heads:
-        next_keys, next_values = _planes(job, step, task + 1, head_columns * item)
-
-    queries = step.source + run.first_row * stride + 4 * head * head_dim
-    for i in range(run.rows):
-        position, key = run.start + i, v.floats(queries + i * stride) + step.width
-        key_at = keys + position // LANES * head_columns * key_line + position % LANES * item
-        for j in range(0, head_dim, LANES):
-            for part in range(3 if i + _ROWS_AHEAD < run.rows else 0):
-                v.prefetch(queries + (i + _ROWS_AHEAD) * stride + 4 * (part * step.width + j))
-            _store(kind, key_at + j * key_line, key_line, key + j)
-            value_at = values + (j // PANEL * run.capacity + position) * line + j % PANEL * item
-            _store(kind, value_at, item, key + step.width + j)
-
-    # In the last block, only the rows that need a prediction go on.
-    skipped = run.rows - run.outputs if step.outputs_only else 0
-    first_out = run.first_output - skipped if step.outputs_only else run.first_row
-    factor, none = np.float32(1 / np.sqrt(head_dim)), np.int64(0)
-    for first in range(skipped, run.rows, QUERY_ROWS):
-        rows = min(QUERY_ROWS, run.rows - first)
-        seen = run.start + first + rows
-        for position in range(0, seen, PANEL):
-            offset = position * head_columns * item
-            vectors = (min(PANEL, seen - position) + LANES - 1) // LANES
-            panel = keys + offset, key_line, head_columns * key_line, vectors
-            inputs, out = (queries + first * stride, stride), (scores + 4 * position, scores_stride)
-            multiply(kind, rows, inputs, panel, head_dim, out, none, next_keys + offset, (none, none))
+    skipped = span.rows - span.outputs if op.outputs_only else 0
+    first_out = span.first_output - skipped if op.outputs_only else span.first_row
+    key_line = LINE_BYTES[op.format] * LANES // PANEL
+    factor = np.float32(1 / np.sqrt(op.head_dim))
+    for first in range(skipped, span.rows, _QUERY_ROWS):
+        rows = min(_QUERY_ROWS, span.rows - first)
+        seen = span.start + first + rows
+        for page in range(ceil_div(seen, PAGE)):
+            vectors = ceil_div(min(PAGE, seen - page * PAGE), LANES)
+            keys = Panel(op.format, _keys(head, page), op.head_dim, key_line, head.half // 4, vectors)
+            ahead = _keys(later, page + lead) if page + lead <= last else _keys(head, 0) + head.half
+            part = rows_from(scores, 0, 4 * page * PAGE)
+            gemm(rows, rows_from(queries, first, 0), keys, part, False, ahead, Rows(0, 0))
 
         for i in range(rows):
-            row, visible = v.floats(scores + i * scores_stride), run.start + first + i + 1
+            row = floats(row_at(scores, i))
+            visible = span.start + first + i + 1
             totals[i] = exponentiate(row, visible, largest(row, visible), factor, row)
-            v.store(row + visible, v.splat(0.0))  # the later rows' tokens are this one's future
+            simd.store(row + visible, simd.splat(0.0))  # the later rows' tokens are this one's future
 
-        for column in range(0, head_dim, PANEL):
-            offset = column * run.capacity * item
-            inputs, out = (scores, scores_stride), (sums, np.int64(4 * PANEL))
-            panel = whole_lines(kind, values + offset)
-            multiply(kind, rows, inputs, panel, seen, out, none, next_values + offset, (none, none))
+        for column in range(0, op.head_dim, PANEL):
+            offset = head.half + column * LINE_BYTES[op.format]
+            for page in range(ceil_div(seen, PAGE)):
+                values = dense_panel(op.format, _keys(head, page) + offset, min(PAGE, seen - page * PAGE))
+                ahead = (
+                    _keys(later, page + lead) + offset
+                    if page + lead <= last
+                    else _keys(head, 0) + 2 * head.half
+                )
+                gemm(rows, rows_from(scores, 0, 4 * page * PAGE), values, sums, page > 0, ahead, Rows(0, 0))
             for i in range(rows):
-                gathered, inverse = v.floats(sums) + i * PANEL, np.float32(1) / totals[i]
-                target = v.floats(step.target + (first_out + first + i) * step.target_stride)
-                for j in range(min(PANEL, head_dim - column)):
-                    target[head * head_dim + column + j] = gathered[j] * inverse
+                out = floats(row_at(op.out, first_out + first + i)) + number * op.head_dim + column
+                inverse = np.float32(1) / totals[i]
+                for j in range(min(PANEL, op.head_dim - column)):
+                    out[j] = floats(row_at(sums, i))[j] * inverse

@@ -1,6 +1,5 @@
-"""How kernels are compiled, and kept on disk between runs."""
+"""How kernels are compiled, and kept on disk between runs. Every use of Numba's private classes is here."""
 
-import hashlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -8,34 +7,43 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from numba import types
 from numba.core import caching
+from numba.core.ccallback import CFunc
 from numba.core.registry import cpu_target
 
-from gpt2kit.system.disk_cache import cache_folder, digest
+from gpt2kit.system.disk_cache import cache_folder, digest, source_digest
 from gpt2kit.system.terminal import notify
 
 # Kernels never allocate or raise, so they need neither reference counts nor division checks.
-_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
+_ENTRY_OPTIONS = _OPTIONS | {"no_cfunc_wrapper": True}
+_INNER_OPTIONS = _ENTRY_OPTIONS | {"no_cpython_wrapper": True}
 
 
 def kernel(function: Callable[..., Any]) -> Any:
-    """A function that only other kernels call."""
-    options: dict[str, Any] = {**_OPTIONS, "no_cpython_wrapper": True}
-    return numba.njit(**options)(function)
+    """Compile a function that only other kernels call."""
+    dispatcher: Any = numba.njit(**_INNER_OPTIONS)(function)
+    # Left alone, Numba compiles a function again for every constant that is passed to it.
+    template = dispatcher.get_call_template
+    dispatcher.get_call_template = lambda kinds, named: template(list(map(types.unliteral, kinds)), named)
+    return dispatcher
 
 
 def entry_point(function: Callable[..., Any]) -> Any:
-    """A kernel that Python calls. It is cached, together with all that it calls."""
-    dispatcher: Any = numba.njit(**_OPTIONS)(function)
+    """Compile a kernel that Python calls. It is cached on disk, together with all that it calls."""
+    dispatcher: Any = numba.njit(**_ENTRY_OPTIONS)(function)
     dispatcher._cache = _KernelCache(function)
     return dispatcher
 
 
 @cache
-def source_digest(*modules: str) -> str:
-    """Changes with any edit to the package's modules that match."""
-    paths = sorted(path for module in modules for path in Path(__file__).parents[1].glob(f"{module}.py"))
-    return digest(*(hashlib.sha256(path.read_bytes()).digest() for path in paths))
+def task_function(function: Callable[[int, int, int], None]) -> int:
+    """Compile and cache `function(argument, task, thread)`, and give its address, for `parallel_for`."""
+    compiled: Any = CFunc(function, ((types.int64,) * 3, types.void), {}, dict(_OPTIONS))
+    compiled._cache = _KernelCache(function)
+    compiled.compile()
+    return compiled.address
 
 
 @cache
@@ -58,7 +66,8 @@ class _Locator(caching._CacheLocator):
         return str(cache_folder() / "kernels" / digest(numba.__version__, processor))
 
     def get_source_stamp(self) -> str:
-        return digest(source_digest("kernels/*"), Path(self._py_file).read_bytes())
+        beside = sorted(Path(self._py_file).parent.glob("*.py"))
+        return digest(source_digest("kernels/*"), [path.read_bytes() for path in beside])
 
     def get_disambiguator(self) -> str:
         return "kernel"

@@ -1,72 +1,142 @@
-"""Rows times a weight matrix, with its bias, activation or residual sum. A task is one panel."""
+"""A linear layer, fused with what follows it. A task is one panel of the weights, for a block of rows."""
 
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
-
-from gpt2kit.kernels import simd as v
+from gpt2kit.kernels import simd
 from gpt2kit.kernels.compiler import kernel
-from gpt2kit.kernels.gemm import FLOAT32, INPUT_BYTES, LINE_BYTES, MAX_ROWS, multiply, whole_lines
-from gpt2kit.kernels.isa import ACTIVATION_OFFSET, LANES, PANEL, STREAMS, WEIGHT_OFFSET
-from gpt2kit.kernels.maths import gelu, gelu_tanh
-from gpt2kit.kernels.records import ADD, GELU, GELU_TANH, RELU
+from gpt2kit.kernels.elementwise import gelu, gelu_tanh
+from gpt2kit.kernels.gemm import dense_panel, gemm
+from gpt2kit.kernels.intrinsics import Address, Pointer, floats, ints, prefetch
+from gpt2kit.kernels.isa import ACTIVATION_ZERO, CACHE_LINE, LANES, PANEL, STREAMS, WEIGHT_ZERO
+from gpt2kit.kernels.microkernel import FLOAT32, INPUT_BYTES, LINE_BYTES, TILE_ROWS, byte_dot
+from gpt2kit.kernels.quantize import Activations
+from gpt2kit.kernels.records import Rows, ceil_div, row_at, rows_from
 
-BLOCK_ROWS = 96  # rows that stay in the L2 cache while the panels go by
-SUMS_STRIDE = 4 * PANEL
+STORE, ADD, GELU_TANH, GELU, RELU = range(5)  # epilogues: what is done with the result
+
+_BLOCK_ROWS = 96  # rows that stay in the L2 cache while the panels go by
+SCRATCH_BYTES = _BLOCK_ROWS * 4 * PANEL
 _FEW_ROWS = 36  # up to here, memory is as much the limit as arithmetic
-_SHORT_PIECE = 64 if STREAMS == 1 else 96  # lines that stay in the L1 cache from one tile to the next
-_LONG_PIECE = 768
+_SHORT_BLOCK = 64 if STREAMS == 1 else 96  # lines that stay in the L1 cache from one tile to the next
+_LONG_BLOCK = 768
 _PREFETCH_BYTES = 4096
+_COLUMNS_AHEAD = 12
+
+
+class Weights(NamedTuple):
+    """A matrix [inputs, outputs] and its bias. Both sizes are padded to whole panels."""
+
+    format: int
+    address: Address  # of its panels, one after another
+    inputs: int
+    outputs: int
+    bias: Address  # float32 [outputs]
+    scales: Address  # float32 [outputs], if quantized
+    sums: Address  # int32 [outputs], of each column's integers, to take the activations' zero point off again
+
+
+class Linear(NamedTuple):
+    x: Activations  # [rows, inputs]
+    weights: Weights
+    epilogue: int
+    out: Rows  # [rows, outputs]
 
 
 @kernel
-def projection_tasks(step: Any, rows: int) -> int:
-    return (rows + BLOCK_ROWS - 1) // BLOCK_ROWS * (step.columns // PANEL)
+def count_tasks(op: Linear, rows: int) -> int:
+    return ceil_div(rows, _BLOCK_ROWS) * (op.weights.outputs // PANEL)
 
 
 @kernel
-def project(step: Any, task: int, all_rows: int, sums: int) -> None:
-    kind, panels = step.kind, step.columns // PANEL
-    blocks, block, column = (all_rows + BLOCK_ROWS - 1) // BLOCK_ROWS, task // panels, task % panels * PANEL
+def linear(op: Linear, task: int, all_rows: int, scratch: Address) -> None:
+    """out = epilogue(x @ weights + bias). Quantized, x @ weights = row scale * column scale * integer sum."""
+    block, panel = divmod(task, op.weights.outputs // PANEL)
+    blocks = ceil_div(all_rows, _BLOCK_ROWS)
     first_row = all_rows * block // blocks
     rows = all_rows * (block + 1) // blocks - first_row
+    sums = Rows(scratch, 4 * PANEL)
+    out = rows_from(op.out, first_row, 4 * PANEL * panel)
+    for offset in range(4 * PANEL * panel, 4 * PANEL * (panel + 1), CACHE_LINE):
+        prefetch(op.weights.bias + offset)
+        if op.weights.format != FLOAT32:
+            prefetch(op.weights.scales + offset)
+            prefetch(op.weights.sums + offset)
+    _multiply(rows, rows_from(op.x.rows, first_row, 0), op.weights, panel, sums, out)
+    _finish(op, first_row, rows, panel * PANEL, sums, out)
 
-    lines = step.width * (4 if kind == FLOAT32 else 1) // INPUT_BYTES[kind]
-    in_one_sweep = STREAMS == 1 and rows <= MAX_ROWS[kind]  # else the next piece is fetched during this one
-    piece = lines if in_one_sweep else _SHORT_PIECE if rows <= _FEW_ROWS else _LONG_PIECE
-    x = step.source + first_row * step.source_stride
-    target, target_stride = step.target + first_row * step.target_stride + 4 * column, step.target_stride
-    for offset in range(4 * column, 4 * (column + PANEL), 4 * LANES):
-        v.prefetch(step.bias + offset)
-        if kind != FLOAT32:
-            v.prefetch(step.scales + offset)
-            v.prefetch(step.column_sums + offset)
-    for line in range(0, lines, piece):
-        count = min(piece, lines - line)
-        weights = step.weights + (column // PANEL * lines + line) * LINE_BYTES[kind]
-        ahead = weights + (_PREFETCH_BYTES if in_one_sweep else min(piece, lines) * LINE_BYTES[kind])
-        inputs = x + line * INPUT_BYTES[kind], step.source_stride
-        results = target if line + count == lines else 0, target_stride
-        panel, totals = whole_lines(kind, weights), (sums, np.int64(SUMS_STRIDE))
-        multiply(kind, rows, inputs, panel, count, totals, line, ahead, results)
 
-    finish, bias, scales = step.finish, v.floats(step.bias) + column, v.floats(step.scales) + column
-    column_sums, row_scales = v.ints(step.column_sums) + column, v.floats(step.row_scales) + first_row
+@kernel
+def _multiply(rows: int, x: Rows, weights: Weights, panel: int, sums: Rows, out: Rows) -> None:
+    """sums = x @ one panel, a block of lines at a time. Each block is prefetched during the one before."""
+    format = weights.format
+    lines = weights.inputs * (4 if format == FLOAT32 else 1) // INPUT_BYTES[format]
+    block = min(lines, _SHORT_BLOCK if rows <= _FEW_ROWS else _LONG_BLOCK)
+    distance = block * LINE_BYTES[format]
+    if STREAMS == 1 and rows <= TILE_ROWS[format]:  # one tile reads each line once, so it needs no blocks
+        block = lines
+        distance = _PREFETCH_BYTES
+    for line in range(0, lines, block):
+        address = weights.address + (panel * lines + line) * LINE_BYTES[format]
+        part = dense_panel(format, address, min(block, lines - line))
+        results = out if line + block >= lines else Rows(0, 0)
+        gemm(
+            rows,
+            rows_from(x, 0, line * INPUT_BYTES[format]),
+            part,
+            sums,
+            line > 0,
+            address + distance,
+            results,
+        )
+
+
+@kernel
+def _finish(op: Linear, first_row: int, rows: int, column: int, sums: Rows, out: Rows) -> None:
+    """Dequantize the sums, add the bias and apply the epilogue."""
+    bias = floats(op.weights.bias) + column
+    scales = floats(op.weights.scales) + column
+    column_sums = ints(op.weights.sums) + column
     for row in range(rows):
-        out, at = v.floats(target + row * target_stride), sums + row * SUMS_STRIDE
-        excess = WEIGHT_OFFSET * v.ints(step.row_sums)[first_row + row]
+        target = floats(row_at(out, row))
         for j in range(0, PANEL, LANES):
-            if kind == FLOAT32:
-                y = v.load(v.floats(at) + j) + v.load(bias + j)
+            if op.weights.format == FLOAT32:
+                y = simd.load(floats(row_at(sums, row)) + j) + simd.load(bias + j)
             else:
-                y = v.load_difference(v.ints(at) + j, column_sums + j, ACTIVATION_OFFSET, excess)
-                y = v.fma(y, v.load(scales + j) * row_scales[row], v.load(bias + j))
-            if finish == ADD:
-                y += v.load(out + j)
-            elif finish == GELU_TANH:
+                excess = WEIGHT_ZERO * ints(op.x.sums)[first_row + row]
+                y = simd.load_difference(
+                    ints(row_at(sums, row)) + j, column_sums + j, ACTIVATION_ZERO, excess
+                )
+                scale = simd.load(scales + j) * floats(op.x.scales)[first_row + row]
+                y = simd.fma(y, scale, simd.load(bias + j))
+            if op.epilogue == ADD:
+                y += simd.load(target + j)
+            elif op.epilogue == GELU_TANH:
                 y = gelu_tanh(y)
-            elif finish == GELU:
+            elif op.epilogue == GELU:
                 y = gelu(y)
-            elif finish == RELU:
-                y = v.maximum(0.0, y)
-            v.store(out + j, y)
+            elif op.epilogue == RELU:
+                y = simd.maximum(0.0, y)
+            simd.store(target + j, y)
+
+
+@kernel
+def listed_columns(
+    x: Activations, row: int, weights: Weights, ids: Pointer, count: int, out: Pointer
+) -> None:
+    """out[i] = (x[row] @ weights + bias)[ids[i]], bit for bit as `linear` gives it.
+
+    `weights` are int8, and stored a column at a time instead of in panels.
+    """
+    columns = Rows(weights.address, weights.inputs)
+    for i in range(-_COLUMNS_AHEAD, count):
+        if i + _COLUMNS_AHEAD < count:
+            later = ids[i + _COLUMNS_AHEAD]
+            for offset in range(0, weights.inputs, CACHE_LINE):
+                prefetch(row_at(columns, later) + offset)
+            for table in (weights.scales, weights.bias, weights.sums):
+                prefetch(table + 4 * later)
+        if i >= 0:
+            excess = ACTIVATION_ZERO * ints(weights.sums)[ids[i]] + WEIGHT_ZERO * ints(x.sums)[row]
+            total = byte_dot(row_at(x.rows, row), row_at(columns, ids[i]), weights.inputs) - excess
+            scale = floats(weights.scales)[ids[i]] * floats(x.scales)[row]
+            out[i] = simd.first_lane(simd.fma(simd.splat(total), scale, floats(weights.bias)[ids[i]]))

@@ -1,103 +1,57 @@
-"""Kernels that work on each token's vector alone. Rows are padded with zeros to whole panels."""
+"""Layer norm, fused with quantization: it makes rows ready for a linear layer. A task is a few rows."""
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from gpt2kit.kernels import simd as v
+from gpt2kit.kernels import simd
 from gpt2kit.kernels.compiler import kernel
-from gpt2kit.kernels.gemm import FLOAT32
-from gpt2kit.kernels.isa import ACTIVATION_OFFSET, LANES, PANEL, WEIGHT_OFFSET
-from gpt2kit.kernels.maths import ROUNDER, Pointer, Vector
-from gpt2kit.kernels.records import RUN_BYTES, run_at
+from gpt2kit.kernels.intrinsics import Address, Pointer, floats, longs
+from gpt2kit.kernels.isa import LANES
+from gpt2kit.kernels.microkernel import FLOAT32
+from gpt2kit.kernels.quantize import Activations, quantize_row
+from gpt2kit.kernels.records import Rows, padded, row_at
 
 ROWS_PER_TASK = 4
 
 
-@kernel
-def embed(job: Any, step: Any, task: int) -> None:
-    run = run_at(job.runs + task * RUN_BYTES)
-    for i in range(run.rows):
-        row = run.first_row + i
-        token = v.floats(step.weights) + v.longs(job.tokens)[row] * step.columns
-        position = v.floats(step.bias) + (run.start + i) * step.columns
-        out = v.floats(step.target + row * step.target_stride)
-        for j in range(0, step.columns, LANES):
-            v.store(out + j, v.load(token + j) + v.load(position + j))
+class Norm(NamedTuple):
+    x: Rows  # [rows, width], padded with zeros to whole panels
+    picks: Address  # int64: which rows of x to read, if not all in order
+    width: int
+    normalises: bool  # if not, it only scales, shifts and quantizes
+    epsilon: float
+    gain: Address  # [width]
+    shift: Address  # [width]
+    out: Activations  # [rows, width]
 
 
 @kernel
-def gather(job: Any, step: Any) -> None:
-    """Moves the rows that need a prediction to the front."""
-    for index in range(job.n_runs if job.outputs < job.rows else 0):
-        run = run_at(job.runs + index * RUN_BYTES)
-        for i in range(run.outputs):
-            row = v.floats(step.target + (run.first_row + run.rows - run.outputs + i) * step.target_stride)
-            out = v.floats(step.target + (run.first_output + i) * step.target_stride)
-            for j in range(0, step.columns, LANES):
-                v.store(out + j, v.load(row + j))
-
-
-@kernel
-def _moments(x: Pointer, width: int, epsilon: float) -> tuple[Any, Any]:
-    """The mean, and one over the deviation."""
-    total = v.splat(0.0)
+def _moments(x: Pointer, width: int, epsilon: float) -> tuple[np.float32, np.float32]:
+    """The mean, and one over the standard deviation."""
+    total = simd.splat(0.0)
     for j in range(0, width, LANES):
-        total += v.load(x + j)
-    mean = np.float32(v.lane_sum(total) / width)
-    total = v.splat(0.0)
+        total += simd.load(x + j)
+    mean = np.float32(simd.lane_sum(total) / width)
+    total = simd.splat(0.0)
     for j in range(0, width, LANES):
-        centred = v.where(v.first_lanes(width - j), v.load(x + j) - mean, 0.0)
-        total = v.fma(centred, centred, total)
-    return mean, np.float32(1 / np.sqrt(v.lane_sum(total) / width + epsilon))
+        centred = simd.where(simd.first_lanes(width - j), simd.load(x + j) - mean, 0.0)
+        total = simd.fma(centred, centred, total)
+    return mean, np.float32(1 / np.sqrt(simd.lane_sum(total) / width + epsilon))
 
 
 @kernel
-def _size(x: Vector) -> Vector:
-    """What must fit a byte. Where the weights are unsigned, that includes each pair's sum."""
-    return v.maximum(abs(x), abs(v.pair_sums(x))) if WEIGHT_OFFSET else abs(x)
-
-
-@kernel
-def _quantise(x: Pointer, columns: int, out: Pointer, next_row: int) -> tuple[float, float]:
-    """Rotates each 64 values, which spreads their outliers, and rounds them. Gives the scale and the sum."""
-    peak = v.splat(1e-30)
-    for j in range(0, columns, PANEL):
-        for lane in range(j, j + PANEL, LANES):
-            v.prefetch(next_row + 4 * lane)
-        a, b = v.hadamard(v.load(x + j)), v.hadamard(v.load(x + j + LANES))
-        c, d = v.hadamard(v.load(x + j + 2 * LANES)), v.hadamard(v.load(x + j + 3 * LANES))
-        a, b, c, d = a + b, a - b, c + d, c - d
-        a, b, c, d = a + c, b + d, a - c, b - d
-        v.store(x + j, a)
-        v.store(x + j + LANES, b)
-        v.store(x + j + 2 * LANES, c)
-        v.store(x + j + 3 * LANES, d)
-        peak = v.maximum(peak, v.maximum(v.maximum(_size(a), _size(b)), v.maximum(_size(c), _size(d))))
-    scale = v.lane_max(peak) / np.float32(127)
-    inverse, total = np.float32(1) / scale, v.splat(0.0)
-    for j in range(0, columns, LANES):
-        rounded = v.fma(v.load(x + j), inverse, ROUNDER + ACTIVATION_OFFSET)
-        v.store_low_bytes(out + j, rounded)
-        if WEIGHT_OFFSET:
-            total += rounded - ROUNDER
-    return scale, v.lane_sum(total)
-
-
-@kernel
-def prepare(step: Any, task: int, rows: int, scratch: int) -> None:
-    """Makes rows ready for a projection: layer norm or not, a scale and shift, and quantising or not."""
-    gains, shifts, columns = v.floats(step.scales), v.floats(step.bias), step.columns
+def norm(op: Norm, task: int, rows: int, scratch: Address) -> None:
+    """out = (x - mean) / sqrt(variance + epsilon) * gain + shift, over each row."""
+    columns = padded(op.width)
     for row in range(task * ROWS_PER_TASK, min(rows, (task + 1) * ROWS_PER_TASK)):
-        x = v.floats(step.source + (v.longs(step.picks)[row] if step.picks else row) * step.source_stride)
-        target = step.target + row * step.target_stride
-        out = v.floats(target if step.kind == FLOAT32 else scratch)
-        mean, factor = np.float32(0), np.float32(1)
-        if step.epsilon >= 0:
-            mean, factor = _moments(x, step.width, step.epsilon)
+        x = floats(row_at(op.x, longs(op.picks)[row] if op.picks else row))
+        out = floats(row_at(op.out.rows, row) if op.out.format == FLOAT32 else scratch)
+        mean, factor = _moments(x, op.width, op.epsilon) if op.normalises else (np.float32(0), np.float32(1))
         for j in range(0, columns, LANES):
-            v.store(out + j, v.fma((v.load(x + j) - mean) * factor, v.load(gains + j), v.load(shifts + j)))
-        if step.kind != FLOAT32:
-            next_row = step.source + min(row + 1, rows - 1) * step.source_stride
-            scale, total = _quantise(out, columns, v.signed_bytes(target), next_row)
-            v.floats(step.row_scales)[row], v.ints(step.row_sums)[row] = scale, total
+            normed = (simd.load(x + j) - mean) * factor
+            simd.store(
+                out + j, simd.fma(normed, simd.load(floats(op.gain) + j), simd.load(floats(op.shift) + j))
+            )
+        if op.out.format != FLOAT32:
+            quantize_row(out, columns, op.out, row, row_at(op.x, min(row + 1, rows - 1)))

@@ -1,64 +1,71 @@
-"""The tables through which Python tells the kernels what to do. Places are plain addresses."""
+"""Records: named tuples that Python writes to memory and kernels read back, as C passes structs.
+
+A field is an `int`, a `bool`, a `float` or another record.
+"""
+
+from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import register_jitable
 
-from gpt2kit.kernels.simd import record_reader
-
-EMBED, PREPARE, PROJECT, ATTEND, GATHER, NARROW, RESCORE, CHOOSE, SUMMARISE = range(9)  # operations
-STORE, ADD, GELU_TANH, GELU, RELU = range(5)  # what a projection does with its results
-
-
-def _fields(*names: str) -> list[tuple[str, type]]:
-    return [(name, np.int64) for name in names]
+from gpt2kit.kernels.intrinsics import I64, Address, integer, intrinsic
+from gpt2kit.kernels.isa import PANEL
 
 
-# One operation of the transformer. Each reads the fields that it needs; an address of 0 means none.
-STEP = np.dtype(
-    [
-        *_fields("operation", "outputs_only", "finish"),
-        *_fields("kind"),  # of the weights, or of the cache; see tiles.py
-        *_fields("source", "source_stride", "target", "target_stride"),  # rows in and out; strides in bytes
-        *_fields("width", "columns"),  # of a row in, and of a row out
-        *_fields("weights", "scales", "bias", "column_sums"),
-        *_fields("row_scales", "row_sums"),  # of quantised rows
-        *_fields("picks"),  # which source rows to read, if not all in order
-        *_fields("layer", "heads"),
-        ("epsilon", np.float64),  # negative: no layer norm
-    ]
-)
+class Rows(NamedTuple):
+    """A matrix in memory, a row at a time."""
 
-# One sequence's share of a pass.
-RUN = np.dtype(
-    [
-        *_fields("cache", "capacity", "start"),
-        *_fields("original", "copied"),  # the cache that a draft's is a copy of, and up to which position
-        *_fields("first_row", "rows", "first_output", "outputs"),
-    ]
-)
+    address: Address
+    stride: int  # bytes from one row to the next
 
-# How one output's token is drawn: `protocol.SamplingParams`, with the adjustments' address.
-DRAW = np.dtype(
-    [
-        ("temperature", np.float64),  # negative: no token is drawn
-        *_fields("top_k"),
-        ("top_p", np.float64),
-        ("min_p", np.float64),
-        *_fields("key", "adjustments"),
-    ]
-)
-NO_DRAW = (-1, 0, 0, 0, 0, 0)
 
-# One call into the kernels.
-JOB = np.dtype(
-    [
-        *_fields("steps", "n_steps", "n_runs", "rows", "outputs", "vocabulary"),
-        *_fields("top", "groups", "n_groups"),  # what SUMMARISE reports
-        *_fields("runs", "tokens"),
-        *_fields("requests"),  # for each output: how many to keep (NARROW), or the target (SUMMARISE)
-        *_fields("draws", "ids", "counts", "drawn", "results"),
-        *_fields("scratch", "scratch_bytes"),  # for each thread
-    ]
-)
+@register_jitable
+def row_at(rows: Rows, index: int) -> Address:
+    return rows.address + index * rows.stride
 
-STEP_BYTES, RUN_BYTES, DRAW_BYTES = STEP.itemsize, RUN.itemsize, DRAW.itemsize
-step_at, run_at, draw_at, job_at = map(record_reader, (STEP, RUN, DRAW, JOB))
+
+@register_jitable
+def rows_from(rows: Rows, index: int, offset: int) -> Rows:
+    """The part that starts at this row, `offset` bytes along it."""
+    return Rows(rows.address + index * rows.stride + offset, rows.stride)
+
+
+@register_jitable
+def ceil_div(size: int, divisor: int) -> int:
+    return (size + divisor - 1) // divisor
+
+
+@register_jitable
+def padded(size: int) -> int:
+    """Rounded up to whole panels."""
+    return ceil_div(size, PANEL) * PANEL
+
+
+def _layout(record: Any) -> tuple[np.dtype, Any, ir.Type]:
+    """The same type for NumPy, for Numba and for LLVM."""
+    if record is float:
+        return np.dtype(np.float64), types.float64, ir.DoubleType()
+    if record in (int, bool):
+        return np.dtype(np.int64), types.int64, I64
+    dtypes, numba_types, llvm_types = zip(*map(_layout, record.__annotations__.values()), strict=True)
+    dtype = np.dtype(list(zip(record._fields, dtypes, strict=True)))
+    numba_type = types.BaseTuple.from_types(numba_types, record)
+    if isinstance(numba_type, types.NamedUniTuple):
+        return dtype, numba_type, ir.ArrayType(llvm_types[0], len(llvm_types))
+    return dtype, numba_type, ir.LiteralStructType(llvm_types)
+
+
+def dtype_of(record: type) -> np.dtype:
+    """The element type of an array that holds such records."""
+    return _layout(record)[0]
+
+
+def reader(record: type) -> Any:
+    """An intrinsic `read(address, index)`, which gives a record from an array of them."""
+    _, numba_type, llvm_type = _layout(record)
+    pointer = llvm_type.as_pointer()
+    return intrinsic(numba_type(integer, integer))(
+        lambda b, at, i: b.load(b.gep(b.inttoptr(at, pointer), [i]))
+    )

@@ -1,154 +1,141 @@
-"""The threads that run a job's steps, one step at a time.
+"""A work-stealing thread pool, for loops that last microseconds.
 
-The calling thread leads: it deals a step's tasks out in equal ranges, works, and waits until all
-are done. Whoever finishes takes tasks from the end of another's range, so a thread that is asleep
-or has lost its core holds up nothing but the task in its hands. Numba's own threading layers are
-not used, so it makes no difference which one is installed, or what torch does with it.
+The calling thread splits a loop's tasks into equal ranges, works, and waits until all are done. A thread
+that finishes its range steals tasks from the end of another's, so one that is asleep or has lost its
+core holds up nothing but the task in its hands. Between loops a worker spins, then yields its core, then
+sleeps. Numba's own threading layers are not used, so it makes no difference which one is installed, or
+what torch does with it.
 """
 
 import os
 import threading
+from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import numpy as np
+from llvmlite import ir
 
-from gpt2kit.kernels import records as r
-from gpt2kit.kernels import simd as v
-from gpt2kit.kernels.attention import attend
+from gpt2kit.kernels import atomics
 from gpt2kit.kernels.compiler import entry_point, kernel
-from gpt2kit.kernels.linear import project, projection_tasks
-from gpt2kit.kernels.logits import choose, narrow, rescore, summarise
-from gpt2kit.kernels.maths import Pointer
-from gpt2kit.kernels.norm import ROWS_PER_TASK, embed, gather, prepare
+from gpt2kit.kernels.intrinsics import I64, Address, Builder, Pointer, Value, integer, intrinsic, longs, void
+from gpt2kit.kernels.records import ceil_div
 from gpt2kit.system.memory import aligned_zeros
 
-# The board that threads share. Words that different threads write lie 128 bytes apart.
-_APART = 16
-_JOB, _STEP, _DONE, _RANGES = 0, 1, _APART, 2 * _APART
-_END = 1 << 32  # a range is `next + end * _END`
+# The words that a pool's threads share. Those that different threads write lie 128 bytes apart.
+_THREADS, _IS_BUSY, _FUNCTION, _ARGUMENT = range(4)
+_SPACING = 16
+_DONE = _SPACING  # how many tasks have ever been finished
+_RANGES = 2 * _SPACING  # for each thread, its tasks that nobody has taken
+_END = 1 << 32  # a range is one word, `first + end * _END`, so that it changes atomically
 
-_PATIENCE = 8_000  # looks at the board, about 0.2 ms, before offering the core to others
-_DOZE = 40_000  # looks with no job, before a worker goes to sleep
-
-
-@kernel
-def _rows(job: Any, step: Any) -> int:
-    return job.outputs if step.outputs_only else job.rows
+_SPINS_BEFORE_YIELDING = 8_000  # about 0.2 ms
+_SPINS_BEFORE_SLEEPING = 40_000
 
 
-@kernel
-def _count_tasks(job: Any, step: Any) -> int:
-    if step.operation == r.PROJECT:
-        return projection_tasks(step, _rows(job, step))
-    if step.operation == r.PREPARE:
-        return (_rows(job, step) + ROWS_PER_TASK - 1) // ROWS_PER_TASK
-    if step.operation == r.ATTEND:
-        return job.n_runs * step.heads
-    if step.operation == r.EMBED:
-        return job.n_runs
-    return 1 if step.operation == r.GATHER else job.outputs
+@intrinsic(void(integer, integer, integer, integer))
+def _call(b: Builder, function: Value, *arguments: Value) -> None:
+    b.call(b.inttoptr(function, ir.FunctionType(ir.VoidType(), [I64] * 3).as_pointer()), arguments)
 
 
 @kernel
-def _claim(board: Pointer, thread: int, threads: int) -> int:
-    """A task that is now this thread's, or -1."""
-    for offset in range(threads):
-        place = board + _RANGES + _APART * ((thread + offset) % threads)
+def _take_task(shared: Pointer, thread: int) -> int:
+    """The first task of this thread's range, or else the last of another's, or else -1."""
+    for distance in range(shared[_THREADS]):
+        slot = shared + _RANGES + _SPACING * ((thread + distance) % shared[_THREADS])
         while True:
-            tasks = v.atomic_load(place)
+            tasks = atomics.load(slot)
             first, end = tasks & (_END - 1), tasks // _END
             if first >= end:
                 break
-            left, task = (tasks - _END, end - 1) if offset else (tasks + 1, first)
-            if v.compare_and_swap(place, tasks, left):
-                return task
+            if distance == 0 and atomics.compare_and_swap(slot, tasks, tasks + 1):
+                return first
+            if distance > 0 and atomics.compare_and_swap(slot, tasks, tasks - _END):
+                return end - 1
     return -1
 
 
+@kernel
+def _run_tasks(shared: Pointer, thread: int) -> int:
+    """Run tasks until none is left, and give their number."""
+    finished = 0
+    task = _take_task(shared, thread)
+    while task >= 0:
+        _call(shared[_FUNCTION], shared[_ARGUMENT], task, thread)
+        finished += 1
+        task = _take_task(shared, thread)
+    if finished:
+        atomics.add(shared + _DONE, finished)
+    return finished
+
+
+@kernel
+def _spin(spins: int) -> int:
+    if spins % _SPINS_BEFORE_YIELDING == _SPINS_BEFORE_YIELDING - 1:
+        atomics.yield_core()
+    atomics.pause()
+    return spins + 1
+
+
+@kernel
+def parallel_for(pool: Address, function: Address, argument: int, tasks: int) -> None:
+    """for task in range(tasks): function(argument, task, thread), on all threads of a running pool.
+
+    `function` is from `compiler.task_function`. `thread` counts from 0, to choose a scratch buffer.
+    """
+    shared = longs(pool)
+    shared[_FUNCTION] = function
+    shared[_ARGUMENT] = argument
+    all_done = atomics.load(shared + _DONE) + tasks
+    for thread in range(shared[_THREADS]):
+        first = ceil_div(tasks * thread, shared[_THREADS])
+        end = ceil_div(tasks * (thread + 1), shared[_THREADS])
+        if first < end:
+            atomics.store(shared + _RANGES + _SPACING * thread, first + end * _END)
+    _run_tasks(shared, 0)
+    spins = 0
+    while atomics.load(shared + _DONE) != all_done:
+        spins = _spin(spins)
+
+
 @entry_point
-def _work(board_address: int, thread: int, threads: int, job_address: int) -> None:
-    """Thread 0 runs the job and returns. The others help with any job, and return when none comes."""
-    board = v.longs(board_address)
-    next_step = dealt = finished = idle = 0
-    if thread == 0:
-        v.atomic_store(board + _DONE, 0)
-        v.atomic_store(board + _JOB, job_address)
-
-    while True:
-        task = _claim(board, thread, threads)
-        if task >= 0:
-            job, step = r.job_at(board[_JOB]), r.step_at(board[_STEP])
-            scratch = job.scratch + thread * job.scratch_bytes
-            if step.operation == r.PROJECT:
-                project(step, task, _rows(job, step), scratch)
-            elif step.operation == r.PREPARE:
-                prepare(step, task, _rows(job, step), scratch)
-            elif step.operation == r.ATTEND:
-                attend(job, step, task, scratch)
-            elif step.operation == r.EMBED:
-                embed(job, step, task)
-            elif step.operation == r.GATHER:
-                gather(job, step)
-            elif step.operation == r.NARROW:
-                narrow(job, step, task, scratch)
-            elif step.operation == r.RESCORE:
-                rescore(job, step, task)
-            elif step.operation == r.CHOOSE:
-                choose(job, step, task, scratch)
-            else:
-                summarise(job, step, task, scratch)
-            finished, idle = finished + 1, 0
-        elif finished:
-            v.atomic_add(board + _DONE, finished)
-            finished = 0
-        elif thread == 0 and v.atomic_load(board + _DONE) == dealt:
-            job = r.job_at(job_address)
-            if next_step == job.n_steps:
-                v.atomic_store(board + _JOB, 0)
-                return
-            board[_STEP] = job.steps + next_step * r.STEP_BYTES
-            tasks = _count_tasks(job, r.step_at(board[_STEP]))
-            next_step, dealt, idle = next_step + 1, dealt + tasks, 0
-            for other in range(threads):
-                start, end = -(-tasks * other // threads), -(-tasks * (other + 1) // threads)
-                if start < end:
-                    v.atomic_store(board + _RANGES + _APART * other, start + end * _END)
-        else:
-            idle += 1
-            if idle % _PATIENCE == 0:
-                v.yield_core()
-                if idle >= _DOZE and not v.atomic_load(board + _JOB):
-                    return
-            v.pause()
+def _work_until_idle(pool: Address, thread: int, spins: int) -> None:
+    shared = longs(pool)
+    while spins < _SPINS_BEFORE_SLEEPING or atomics.load(shared + _IS_BUSY):
+        spins = 0 if _run_tasks(shared, thread) else _spin(spins)
 
 
-class Team:
+class ThreadPool:
+    """`threads` counts the calling thread too."""
+
     def __init__(self, threads: int) -> None:
-        self._threads = threads
-        self._board = aligned_zeros(_RANGES + _APART * threads, np.int64)
-        self._address = self._board.ctypes.data
-        self._turn = threading.Lock()
-        self._alarms = [threading.Lock() for _ in range(1, threads)]
-        no_steps = np.zeros(1, r.JOB)
-        _work(self._address, 0, threads, no_steps.ctypes.data)  # compiles here, where Ctrl-C can reach it
-        for thread, alarm in enumerate(self._alarms, 1):
-            alarm.acquire()
-            threading.Thread(target=self._help, args=(thread, alarm), name="gpt2kit", daemon=True).start()
+        self._shared = aligned_zeros(_RANGES + _SPACING * threads, np.int64)
+        self._shared[_THREADS] = threads
+        self._address = self._shared.ctypes.data
+        self._lock = threading.Lock()
+        self._wake_ups = [threading.Lock() for _ in range(1, threads)]  # released to wake a worker
+        _work_until_idle(self._address, 0, _SPINS_BEFORE_SLEEPING)  # compiles here, where Ctrl-C can reach it
+        for thread, wake_up in enumerate(self._wake_ups, 1):
+            wake_up.acquire()
+            threading.Thread(target=self._work, args=(thread, wake_up), name="gpt2kit", daemon=True).start()
 
-    def _help(self, thread: int, alarm: threading.Lock) -> None:
-        while alarm.acquire():
-            _work(self._address, thread, self._threads, 0)
+    def _work(self, thread: int, wake_up: threading.Lock) -> None:
+        while wake_up.acquire():
+            _work_until_idle(self._address, thread, 0)
 
-    def run(self, job_address: int) -> None:
-        with self._turn:
-            for alarm in self._alarms:
-                if alarm.locked():
-                    alarm.release()
-            _work(self._address, 0, self._threads, job_address)
+    def run(self, entry: Callable[..., None], *arguments: int) -> None:
+        """Wake the workers and call `entry(pool, *arguments)`, a kernel that may use `parallel_for`."""
+        with self._lock:
+            try:
+                self._shared[_IS_BUSY] = 1
+                for wake_up in self._wake_ups:
+                    if wake_up.locked():
+                        wake_up.release()
+                entry(self._address, *arguments)
+            finally:
+                self._shared[_IS_BUSY] = 0
 
 
-# Engines share a team, so that two models in one process take turns on the cores.
-team_of = cache(Team)
+# All callers share a pool, so that two models in one process take turns on the cores.
+shared_pool = cache(ThreadPool)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=team_of.cache_clear)  # threads do not survive a fork
+    os.register_at_fork(after_in_child=shared_pool.cache_clear)  # threads do not survive a fork

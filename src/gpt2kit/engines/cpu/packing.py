@@ -1,6 +1,6 @@
-"""A checkpoint's tensors, laid out as the kernels read them.
+"""Weight packing: a checkpoint's tensors, laid out as the kernels read them.
 
-The model is two tables and a list of projections. Each is `(x * gain + shift) @ weights + bias`, where
+The model is two tables and a list of linear layers. Each is `(x * gain + shift) @ weights + bias`, where
 the gain and shift are those of the layer norm before it, if there is one.
 """
 
@@ -13,13 +13,10 @@ from gpt2kit.checkpoints import Checkpoint
 from gpt2kit.engines.protocol import Floats
 from gpt2kit.errors import CheckpointError
 from gpt2kit.kernels.isa import PANEL
+from gpt2kit.kernels.records import padded
 
-Pieces = Iterator[tuple[str, NDArray]]
+NamedArrays = Iterator[tuple[str, NDArray]]
 HEAD = "head"
-
-
-def padded(size: int, multiple: int = PANEL) -> int:
-    return -(-size // multiple) * multiple
 
 
 def in_panels(words: NDArray) -> NDArray:
@@ -27,8 +24,8 @@ def in_panels(words: NDArray) -> NDArray:
     return words.reshape(-1, PANEL, words.shape[1]).transpose(0, 2, 1)
 
 
-def exact_pieces(checkpoint: Checkpoint) -> Pieces:
-    for name, array in _unpadded_pieces(checkpoint):
+def pack_float32(checkpoint: Checkpoint) -> NamedArrays:
+    for name, array in _unpadded(checkpoint):
         if not np.isfinite(array).all():
             raise CheckpointError(
                 f"{checkpoint.name} has NaN or infinite weights (in {name}): use another copy"
@@ -38,10 +35,10 @@ def exact_pieces(checkpoint: Checkpoint) -> Pieces:
         yield name, in_panels(array) if name.endswith(".weights") else array
 
 
-def _unpadded_pieces(checkpoint: Checkpoint) -> Iterator[tuple[str, Floats]]:
+def _unpadded(checkpoint: Checkpoint) -> Iterator[tuple[str, Floats]]:
     tensors, config = checkpoint.tensors, checkpoint.config
 
-    def projection(name: str, norm: str | None, *parts: str) -> Pieces:
+    def linear(name: str, norm: str | None, *parts: str) -> NamedArrays:
         weights = [tensors[f"{part}.weight"] for part in parts]
         outputs, inputs = weights[0].shape
         biases = [tensors.get(f"{part}.bias", np.zeros(outputs, np.float32)) for part in parts]
@@ -55,8 +52,8 @@ def _unpadded_pieces(checkpoint: Checkpoint) -> Iterator[tuple[str, Floats]]:
     for layer in range(config.n_layers):
         block = f"trf_blocks.{layer}"
         qkv = (f"{block}.att.W_{part}" for part in ("query", "key", "value"))
-        yield from projection(f"{layer}.qkv", f"{block}.norm1", *qkv)
-        yield from projection(f"{layer}.mix", None, f"{block}.att.out_proj")
-        yield from projection(f"{layer}.widen", f"{block}.norm2", f"{block}.ff.layers.0")
-        yield from projection(f"{layer}.narrow", None, f"{block}.ff.layers.2")
-    yield from projection(HEAD, "final_norm", "tok_emb" if config.tie_head else "out_head")
+        yield from linear(f"{layer}.qkv", f"{block}.norm1", *qkv)
+        yield from linear(f"{layer}.attn_out", None, f"{block}.att.out_proj")
+        yield from linear(f"{layer}.mlp_up", f"{block}.norm2", f"{block}.ff.layers.0")
+        yield from linear(f"{layer}.mlp_down", None, f"{block}.ff.layers.2")
+    yield from linear(HEAD, "final_norm", "tok_emb" if config.tie_head else "out_head")

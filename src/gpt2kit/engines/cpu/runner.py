@@ -1,4 +1,4 @@
-"""Runs one set of weights: turns runs into the kernels' tables, and their results into arrays."""
+"""Runs one set of weights: turns runs into the executor's records, and its results into arrays."""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -6,88 +6,66 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from gpt2kit.config import GPTConfig
-from gpt2kit.engines.cpu.kv_cache import CpuCache
-from gpt2kit.engines.cpu.packing import padded
-from gpt2kit.engines.cpu.program import HEAD_ROWS, Program, Transformer
+from gpt2kit.engines.cpu.executor import Pass, Request, run_steps, run_task
+from gpt2kit.engines.cpu.kv_cache import PagedCache, PagePool, PageShape
+from gpt2kit.engines.cpu.program import HEAD_ROWS, Buffer, Operation, Program, Transformer, address
 from gpt2kit.engines.protocol import Engine, Floats, KVCache, Logits, Run, Scores, check_runs, check_tokens
 from gpt2kit.errors import ArgumentError, check_integer
-from gpt2kit.kernels import attention
-from gpt2kit.kernels import linear as projection
-from gpt2kit.kernels import records as r
-from gpt2kit.kernels.gemm import LINE_BYTES
-from gpt2kit.kernels.isa import LANES, PANEL, REGISTER_BITS
-from gpt2kit.kernels.sampling import as_record
-from gpt2kit.kernels.thread_pool import team_of
+from gpt2kit.kernels import attention, linear
+from gpt2kit.kernels.attention import PAGE, Span
+from gpt2kit.kernels.compiler import task_function
+from gpt2kit.kernels.isa import PANEL, REGISTER_BITS
+from gpt2kit.kernels.microkernel import FLOAT32, INT8, LINE_BYTES
+from gpt2kit.kernels.records import Rows, ceil_div, dtype_of, padded
+from gpt2kit.kernels.sampling import Params, as_record
+from gpt2kit.kernels.softmax import LogSoftmax
+from gpt2kit.kernels.thread_pool import shared_pool
 from gpt2kit.system.disk_cache import Arrays
-from gpt2kit.system.memory import aligned_zeros, available_memory
+from gpt2kit.system.memory import available_memory
 
-_PASS_ROWS = 1024  # tokens in one pass, or a whole window if that is longer
-_ROUGH_BEST = 64  # the 4-bit head is trusted to find at most this many best tokens
-_CERTAIN = np.broadcast_to(np.float32(0), 1)  # the logit of a token that has been drawn
-
-_Request = tuple[int, tuple[float, ...]]  # for one output: how many logits to keep, and a `DRAW`
-
-
-def _rough_shortlist(best: int) -> int:
-    """How many of the 4-bit head's best tokens hold the true `best`."""
-    return 32 + 6 * best
-
-
-def _requests(runs: Sequence[Run], vocabulary: int) -> list[_Request]:
-    requests = []
-    for _, _, outputs, best, draws in runs:
-        best = best if 0 < best < vocabulary else 0
-        for i in range(outputs):
-            requests.append((best, as_record(draws[i], vocabulary) if i < len(draws) else r.NO_DRAW))
-    return requests
-
-
-def _checked(cache: KVCache, position_bytes: int) -> CpuCache:
-    if not isinstance(cache, CpuCache) or cache.position_bytes != position_bytes:
-        raise ArgumentError("that cache was made by another engine")
-    return cache
+PASS_ROWS = 1024  # tokens in one pass, or a whole window if that is longer
+_ROUGH_TOP_K = 64  # the 4-bit head is trusted to find at most this many best tokens
+_CERTAIN = np.broadcast_to(np.float32(0), 1)  # the logit of a token that has been sampled
+_NO_PARAMS = Params(0, 0, 0, 0, 0, 0)
 
 
 class Runner:
-    """The `Engine` protocol, for weights that are ready."""
+    """The `Engine` protocol, for weights that are packed."""
 
     device = "cpu"
     max_batch = HEAD_ROWS
 
-    def __init__(self, config: GPTConfig, weights: Arrays, cache_kind: int, threads: int) -> None:
-        self.config, self._threads = config, threads
-        self._max_rows = max(_PASS_ROWS, config.context_length)
-        self._model = Transformer(config, weights, cache_kind, self._max_rows)
-        self.precision = "int8" if self._model.quantised else "float32"
-        self.free_rows = (6 if self._model.quantised else 12) * REGISTER_BITS // 512
-        item_bytes = LINE_BYTES[cache_kind] // PANEL
-        self._position_bytes = 2 * config.n_layers * config.n_heads * padded(config.head_dim) * item_bytes
+    def __init__(
+        self, config: GPTConfig, weights: Arrays, format: int, cache_format: int, threads: int
+    ) -> None:
+        self.config = config
+        self.precision = "float32" if format == FLOAT32 else "int8"
+        self.free_rows = (12 if format == FLOAT32 else 6) * REGISTER_BITS // 512
+        self._threads = threads
+        self._task_function = task_function(run_task)
         self._lock = threading.Lock()
-
+        self._max_rows = max(PASS_ROWS, config.context_length)
+        self._model = Transformer(config, weights, format, cache_format, self._max_rows)
+        self._rough_top_k = _ROUGH_TOP_K if format == INT8 else 0
+        item_bytes = LINE_BYTES[cache_format] // PANEL
+        self._pages = PagePool(
+            PageShape(config.n_layers * config.n_heads, padded(config.head_dim), item_bytes)
+        )
+        self._spans = np.zeros(self._max_rows, dtype_of(Span))
+        self._spans_address = address(self._spans)
         scratch_bytes = max(
-            projection.BLOCK_ROWS * projection.SUMS_STRIDE,
-            attention.scratch_bytes(padded(config.context_length), padded(config.head_dim)),
+            linear.SCRATCH_BYTES,
+            attention.scratch_bytes(config.context_length, config.head_dim),
             4 * max(padded(config.emb_dim), padded(config.inner_dim), 2 * padded(config.n_outputs)),
         )
-        self._scratch = aligned_zeros(threads * padded(scratch_bytes))
-        self._runs = np.zeros(self._max_rows, r.RUN).view(np.int64)
-        self._tokens = np.zeros(self._max_rows, np.int64)
-        self._requests, self._counts = np.zeros(HEAD_ROWS, np.int64), np.zeros(HEAD_ROWS, np.int64)
-        self._draws, self._drawn = np.zeros(HEAD_ROWS, r.DRAW), np.zeros(HEAD_ROWS, np.int32)
-        self._logits = self._model.logits.array
-        self._ids = np.zeros(self._logits.shape, np.int32)
-        self._job = np.zeros(1, r.JOB)
-        self._job_words, self._job_address = self._job.view(np.int64), self._job.ctypes.data
-        self._job["scratch_bytes"] = padded(scratch_bytes)
-        for field in ("runs", "tokens", "requests", "draws", "ids", "counts", "drawn", "scratch"):
-            self._job[field] = getattr(self, f"_{field}").ctypes.data
+        self._scratch = Buffer(threads, scratch_bytes, np.uint8)
 
     def new_cache(self, capacity: int) -> KVCache:
         check_integer("a cache's capacity", capacity, 1, self.config.context_length)
-        return CpuCache(capacity, self._position_bytes)
+        return PagedCache(self._pages, capacity)
 
     def cache_bytes(self, capacity: int) -> int:
-        return padded(capacity, LANES) * self._position_bytes
+        return ceil_div(capacity, PAGE) * self._pages.shape.bytes
 
     def available_bytes(self) -> int:
         return available_memory()
@@ -100,110 +78,147 @@ class Runner:
         predictions: list[Logits] = []
         with self._lock:
             for group in self._passes(runs):
-                wanted = _requests(group, vocabulary)
-                for start in range(0, len(wanted), HEAD_ROWS):
-                    predictions += self._predict(start, wanted[start : start + HEAD_ROWS], vocabulary)
+                requests = list(_requests(group, vocabulary))
+                for first in range(0, len(requests), HEAD_ROWS):
+                    predictions += self._predict(
+                        dict(enumerate(requests[first : first + HEAD_ROWS], first)), vocabulary
+                    )
         return predictions
 
     def score(
         self, runs: Sequence[Run], targets: Sequence[int], top: int = 0, groups: Floats | None = None
     ) -> Scores:
-        vocabulary, n_groups = self.config.n_outputs, 0 if groups is None else len(groups)
+        model, vocabulary = self._model, self.config.n_outputs
         check_tokens(targets, vocabulary)
         check_integer("top", top, 0, vocabulary)
         if len(targets) != sum(run.outputs for run in runs):
             raise ArgumentError("scoring needs exactly one target for each output")
-        members = np.zeros((n_groups, padded(vocabulary)), np.float32)
-        if groups is not None:
-            members[:, :vocabulary] = groups
+        n_groups = 0 if groups is None else len(groups)
+        members = Buffer(n_groups, vocabulary)
+        members.array[:, :vocabulary] = groups if n_groups else 0
+        target_ids = np.array(targets, np.int64)
         results = np.empty((len(targets), 1 + n_groups + 2 * top), np.float32)
         done = 0
         with self._lock:
-            self._job[["top", "groups", "n_groups"]] = (top, members.ctypes.data, n_groups)
             for group in self._passes(runs):
                 outputs = sum(run.outputs for run in group)
-                for start in range(0, outputs, HEAD_ROWS):
-                    rows = range(start, min(outputs, start + HEAD_ROWS))
-                    self._job["results"] = results[done:].ctypes.data
-                    self._run_head(self._model.summarise, rows, targets[done : done + len(rows)], vocabulary)
-                    done += len(rows)
-        _, group_logprobs, top_logprobs, top_ids = np.split(
-            results, [1, 1 + n_groups, 1 + n_groups + top], axis=1
+                for first in range(0, outputs, HEAD_ROWS):
+                    out = Rows(address(results[done:]), results.strides[0])
+                    wanted = address(target_ids[done:]), members.rows, n_groups, top
+                    reduce = Operation(LogSoftmax(model.logits.rows, vocabulary, *wanted, out))
+                    picks = range(first, min(outputs, first + HEAD_ROWS))
+                    self._run_head(Program([*model.head, reduce], model.current), picks, vocabulary)
+                    done += len(picks)
+        logprobs, group_logprobs, top_logprobs, top_ids = np.split(
+            results, np.cumsum([1, n_groups, top]), axis=1
         )
-        return Scores(results[:, 0], top_ids.view(np.int32), top_logprobs, group_logprobs)
+        return Scores(logprobs[:, 0], top_ids.view(np.int32), top_logprobs, group_logprobs)
 
     def _passes(self, runs: Sequence[Run]) -> Iterator[Sequence[Run]]:
-        """Runs the body on as many runs as fit its buffers, and yields them while their outputs are there."""
+        """Run the body on as many runs as fit its buffers, and yield them while their outputs are there."""
         check_runs(runs, self.config)
-        start = rows = 0
+        first = rows = 0
         for end, run in enumerate(runs):
             if rows + len(run.tokens) > self._max_rows:
-                yield self._run_body(runs[start:end])
-                start, rows = end, 0
+                yield self._run_body(runs[first:end])
+                first, rows = end, 0
             rows += len(run.tokens)
         if rows:
-            yield self._run_body(runs[start:])
+            yield self._run_body(runs[first:])
 
     def _run_body(self, runs: Sequence[Run]) -> Sequence[Run]:
-        fields: list[int] = []
-        rows: list[int] = []
+        tokens: list[int] = []
         outputs = 0
-        for cache, tokens, wanted, _, _ in runs:
-            fields += (0, padded(len(tokens)), 0, 0, 0) if cache is None else self._locate(cache, len(tokens))
-            fields += len(rows), len(tokens), outputs, wanted
-            rows.extend(tokens)
-            outputs += wanted
-        self._runs[: len(fields)], self._tokens[: len(rows)] = fields, rows
-        self._run(self._model.body, len(runs), len(rows), outputs, 0)
-        for cache, tokens, _, _, _ in runs:
-            if cache is not None:
-                cache.length += len(tokens)
+        for index, run in enumerate(runs):
+            self._spans[index] = self._span(run, len(tokens), outputs)
+            tokens.extend(run.tokens)
+            outputs += run.outputs
+        self._model.tokens[: len(tokens)] = tokens
+        self._run(
+            self._model.body,
+            Pass(self._spans_address, len(runs), len(tokens), outputs, 0, self._scratch.rows),
+        )
+        for run in runs:
+            if run.cache is not None:
+                run.cache.length += len(run.tokens)
         return runs
 
-    def _locate(self, cache: KVCache, count: int) -> tuple[int, ...]:
-        """The first fields of a `RUN` that adds `count` tokens to this cache."""
-        own = _checked(cache, self._position_bytes)
-        if own.copy:
-            own.copy.length = min(own.copy.length, own.length)
-        return own.address, own.positions, own.length, 0, 0
+    def _span(self, run: Run, first_row: int, first_output: int) -> Span:
+        """Make room for the run in its cache, and say where that is."""
+        rows = first_row, len(run.tokens), first_output, run.outputs
+        if run.cache is None:
+            return Span(*rows, start=0, pages=0, originals=0, copied=0)
+        cache = _checked(run.cache, self._pages.shape)
+        cache.reserve(cache.length + len(run.tokens))
+        if cache.half_copy:
+            cache.half_copy.length = min(cache.half_copy.length, cache.length)
+        return Span(*rows, cache.length, cache.table_address, originals=0, copied=0)
 
-    def _predict(self, first: int, wanted: list[_Request], vocabulary: int) -> list[Logits]:
+    def _predict(self, requests: dict[int, Request], vocabulary: int) -> list[Logits]:
         """Which head a row gets depends on that row's request alone, never on the rows beside it."""
-        most_rough = _ROUGH_BEST if self._model.quantised else 0
-        rough = {i: _rough_shortlist(n) for i, (n, _) in enumerate(wanted) if 0 < n <= most_rough}
-        whole = {i: n for i, (n, _) in enumerate(wanted) if i not in rough}
+        whole, rough = {}, {}
+        for pick, request in requests.items():
+            if 0 < request.shortlist <= self._rough_top_k:
+                # So many of the 4-bit head's best tokens hold the true best.
+                rough[pick] = Request(32 + 6 * request.shortlist, request.samples, request.params)
+            else:
+                whole[pick] = request
+        predictions = self._answer(self._model.predict, whole, vocabulary) if whole else {}
+        if rough:
+            predictions |= self._answer(self._model.predict_roughly, rough, vocabulary)
+        return [predictions[pick] for pick in requests]
+
+    def _answer(self, program: Program, requests: dict[int, Request], vocabulary: int) -> dict[int, Logits]:
+        model = self._model
+        model.requests[: len(requests)] = list(requests.values())
+        self._run_head(program, list(requests), vocabulary)
+        sampled = model.sampled[: len(requests), None].copy()
         predictions = {}
-        for keeps in filter(None, (rough, whole)):
-            program = self._model.predict_best if keeps is rough else self._model.predict
-            self._draws[: len(keeps)] = [wanted[i][1] for i in keeps]
-            self._run_head(program, [first + i for i in keeps], list(keeps.values()), vocabulary)
-            drawn = self._drawn[: len(keeps), None].copy()
-            for row, (i, keep) in enumerate(keeps.items()):
-                if wanted[i][1] is r.NO_DRAW:
-                    count = self._counts[row]
-                    ids = self._ids[row, :count].copy() if keep else None
-                    predictions[i] = Logits(self._logits[row, :count].copy(), ids)
-                else:
-                    predictions[i] = Logits(_CERTAIN, drawn[row])
-        return [predictions[i] for i in range(len(wanted))]
+        for row, (pick, request) in enumerate(requests.items()):
+            if request.samples:
+                predictions[pick] = Logits(_CERTAIN, sampled[row])
+            else:
+                count = model.counts[row]
+                ids = model.ids.array[row, :count].copy() if request.shortlist else None
+                predictions[pick] = Logits(model.logits.array[row, :count].copy(), ids)
+        return predictions
 
-    def _run_head(
-        self, program: Program, picks: Sequence[int], requests: Sequence[int], vocabulary: int
-    ) -> None:
+    def _run_head(self, program: Program, picks: Sequence[int], vocabulary: int) -> None:
         self._model.picks[: len(picks)] = picks
-        self._requests[: len(picks)] = requests
-        self._run(program, 0, len(picks), len(picks), vocabulary)
+        self._run(program, Pass(0, 0, len(picks), len(picks), vocabulary, self._scratch.rows))
 
-    def _run(self, program: Program, n_runs: int, rows: int, outputs: int, vocabulary: int) -> None:
-        self._job_words[:6] = program.address, len(program.steps), n_runs, rows, outputs, vocabulary
-        team_of(self._threads).run(self._job_address)
+    def _run(self, program: Program, current: Pass) -> None:
+        self._model.current[0] = current
+        steps = program.address, len(program.steps), program.steps.itemsize
+        shared_pool(self._threads).run(run_steps, self._task_function, *steps)
 
 
 class HalfCacheDraft(Runner):
-    """Drafts on float32 caches through float16 copies of them, as a long cache is slow to read."""
+    """A draft model for float32 caches. It reads float16 copies of them, as a long cache is slow to read."""
 
-    def _locate(self, cache: KVCache, count: int) -> tuple[int, ...]:
-        original = _checked(cache, 2 * self._position_bytes)
-        copy = original.copy = original.copy or CpuCache(cache.capacity, self._position_bytes)
-        copied, copy.length = min(copy.length, cache.length), cache.length + count
-        return copy.address, copy.positions, cache.length, original.address, copied
+    def _span(self, run: Run, first_row: int, first_output: int) -> Span:
+        if run.cache is None:
+            return super()._span(run, first_row, first_output)
+        original = _checked(run.cache, self._pages.shape._replace(item_bytes=4))
+        copy = original.half_copy = original.half_copy or PagedCache(self._pages, original.capacity)
+        copied = min(copy.length, original.length)
+        copy.length = original.length + len(run.tokens)
+        copy.reserve(copy.length)
+        original.reserve(original.length)
+        rows = first_row, len(run.tokens), first_output, run.outputs
+        return Span(*rows, original.length, copy.table_address, original.table_address, copied)
+
+
+def _requests(runs: Sequence[Run], vocabulary: int) -> Iterator[Request]:
+    for run in runs:
+        shortlist = run.top_k if 0 < run.top_k < vocabulary else 0
+        for params in run.sampling[: run.outputs]:
+            yield Request(shortlist, True, as_record(params, vocabulary))
+        for _ in range(len(run.sampling), run.outputs):
+            yield Request(shortlist, False, _NO_PARAMS)
+
+
+def _checked(cache: KVCache, shape: PageShape) -> PagedCache:
+    if not isinstance(cache, PagedCache) or cache.pool.shape != shape:
+        raise ArgumentError("that cache was made by another engine")
+    return cache
