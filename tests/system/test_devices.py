@@ -1,17 +1,17 @@
 import ctypes
 import os
-import subprocess
 import sys
 
 import pytest
 import torch
+from support import run_python
 
 from gpt2kit.errors import ArgumentError, MissingExtraError
-from gpt2kit.system import devices
-from gpt2kit.system.devices import inference_device, training_device
+from gpt2kit.system.devices import inference_device, is_out_of_memory, training_device
 
 CPU_BUILD = "__all__ = ['cuda', 'hip']\ncuda: Optional[str] = None\nhip: Optional[str] = None\n"
 CUDA_BUILD = "__all__ = ['cuda', 'hip']\ncuda: Optional[str] = '12.8'\nhip: Optional[str] = None\n"
+AMD_BUILD = "cuda: Optional[str] = None\nhip: Optional[str] = '6.4.43482'\n"
 
 
 class Driver:
@@ -29,16 +29,17 @@ class Driver:
 
 
 @pytest.fixture
-def machine(monkeypatch):
+def machine(monkeypatch, tmp_path):
     """Pretends to have a CUDA build of torch and some GPUs, whose kernels may fail."""
 
-    def pretend(gpus, failure=None):
+    def pretend(gpus, failure=None, version_file=CUDA_BUILD):
         def ones(size, device):
             if failure:
                 raise RuntimeError(failure)
             return torch.zeros(size)
 
-        monkeypatch.setattr(devices, "_torch_gpu_build", lambda: "cuda")
+        (tmp_path / "version.py").write_text(version_file)
+        monkeypatch.setattr(torch.__spec__, "origin", str(tmp_path / "__init__.py"))
         monkeypatch.setattr(ctypes, "CDLL", lambda name: Driver(gpus))
         monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
         monkeypatch.setattr(torch, "ones", ones)
@@ -52,28 +53,25 @@ def test_finding_no_gpu_does_not_import_torch(tmp_path, version_file):
     (tmp_path / "torch" / "__init__.py").write_text("raise SystemExit('torch was imported')")
     (tmp_path / "torch" / "version.py").write_text(version_file)
     code = "from gpt2kit.system.devices import *; print(inference_device('auto', 'auto'))"
-    environment = {**os.environ, "PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": "-1"}
-    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
-    assert (done.stdout, done.stderr) == ("cpu\n", "")
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    assert run_python("-c", code, PYTHONPATH=path, CUDA_VISIBLE_DEVICES=-1).strip() == "cpu"
 
 
 @pytest.mark.parametrize(
-    ("text", "build"),
-    [
-        (CPU_BUILD, None),
-        (CUDA_BUILD, "cuda"),
-        ("cuda = '11.8'\nhip = None\n", "cuda"),
-        ("cuda: Optional[str] = None\nhip: Optional[str] = '6.4.43482'\n", "hip"),
-    ],
+    ("version_file", "device"),
+    [(CPU_BUILD, "cpu"), (CUDA_BUILD, "cuda"), ("cuda = '11.8'\nhip = None\n", "cuda"), (AMD_BUILD, "cuda")],
 )
-def test_the_build_is_read_from_the_version_file(tmp_path, monkeypatch, text, build):
-    (tmp_path / "version.py").write_text(text)
-    monkeypatch.setattr(torch.__spec__, "origin", str(tmp_path / "__init__.py"))
-    assert devices._torch_gpu_build() == build
+def test_the_build_is_read_from_the_version_file(machine, monkeypatch, version_file, device):
+    machine(gpus=1, version_file=version_file)
+    monkeypatch.setattr(sys, "platform", "win32")  # where AMD's driver has no file to show
+    assert inference_device("auto", "auto") == device
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_the_installed_build_is_the_one_that_torch_reports():
-    assert devices._torch_gpu_build() == ("cuda" if torch.version.cuda else torch.version.hip and "hip")
+    is_gpu_build = torch.version.cuda or torch.version.hip
+    with pytest.raises(ArgumentError, match="no GPU was found" if is_gpu_build else "no CUDA support"):
+        inference_device("cuda", "auto")
 
 
 def test_without_torch_there_is_only_the_cpu(monkeypatch):
@@ -119,8 +117,8 @@ def test_numba_is_refused_on_a_gpu(machine):
 
 
 @pytest.mark.parametrize("present", [True, False])
-def test_mps_is_automatic_for_training_only(monkeypatch, present):
-    monkeypatch.setattr(devices, "_torch_gpu_build", lambda: None)
+def test_mps_is_automatic_for_training_only(machine, monkeypatch, present):
+    machine(gpus=0, version_file=CPU_BUILD)
     monkeypatch.setattr(sys, "platform", "darwin")
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: present)
     assert inference_device("auto", "auto") == "cpu"
@@ -138,3 +136,12 @@ def test_an_unknown_name_lists_the_devices(name):
         inference_device(name, "auto")
     with pytest.raises(ArgumentError, match="auto, cpu, cuda"):
         training_device(name)
+
+
+def test_running_out_of_memory_is_told_from_other_errors():
+    with pytest.raises(RuntimeError) as on_cpu:
+        torch.empty(2**60, dtype=torch.uint8)
+    assert is_out_of_memory(on_cpu.value)
+    assert is_out_of_memory(torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"))
+    assert is_out_of_memory(RuntimeError("MPS backend out of memory (MPS allocated: 9.00 GB)"))
+    assert not is_out_of_memory(RuntimeError("mat1 and mat2 shapes cannot be multiplied"))

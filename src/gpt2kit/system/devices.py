@@ -75,6 +75,15 @@ def free_memory(device: "torch.device") -> int:
     return available_memory()
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether torch raised `error` for want of memory. Only CUDA's has a class of its own."""
+    import torch
+
+    messages = ("MPS backend out of memory", "DefaultCPUAllocator: ")
+    is_described = isinstance(error, RuntimeError) and any(message in str(error) for message in messages)
+    return is_described or isinstance(error, torch.OutOfMemoryError)
+
+
 def gpu_has_bfloat16(device: "torch.device") -> bool:
     """Whether the GPU computes in bfloat16. NVIDIA's before Ampere, such as the T4, emulate it slowly."""
     import torch

@@ -2,26 +2,21 @@
 
 import mmap
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpt2kit.errors import CheckpointError
+from gpt2kit.system import cgroups
 
 ALIGNMENT = 64  # a cache line, so that no vector load straddles two
-_CGROUP = Path("/sys/fs/cgroup")
 
 
 def available_memory() -> int:
-    """Bytes that can be had without swapping, within a container's limit if there is one."""
+    """Bytes that can be had without swapping, and that a container's processes leave of its limit."""
     import psutil
 
-    available = int(psutil.virtual_memory().available)
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        if (_CGROUP / name).exists() and (limit := (_CGROUP / name).read_text().strip()).isdigit():
-            available = min(available, max(0, int(limit) - psutil.Process().memory_info().rss))
-    return available
+    return min([int(psutil.virtual_memory().available), *cgroups.memory_left()])
 
 
 def require_memory(needed: int, name: str, remedy: str = "choose a smaller model") -> None:
@@ -53,3 +48,10 @@ def prefer_huge_pages(mapping: mmap.mmap) -> None:
     """Ask for huge pages where the system has them: they save page faults and TLB misses."""
     with suppress(AttributeError, OSError):
         mapping.madvise(mmap.MADV_HUGEPAGE)
+
+
+def release_pages(mapping: mmap.mmap, start: int, end: int) -> None:
+    """Stop holding part of a mapped file. It stays in the page cache, and comes back when it is read."""
+    page_start = start - start % mmap.PAGESIZE
+    with suppress(AttributeError, OSError):
+        mapping.madvise(mmap.MADV_DONTNEED, page_start, end - page_start)
