@@ -5,13 +5,17 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from support import run_python, save_tiny_model
 
 import gpt2kit
-from gpt2kit.system.disk_cache import cache_folder, cached_arrays
+from gpt2kit.system.disk_cache import cache_folder, cached_arrays, cached_json, read_entry, write_entry
 
 NUMBERS = np.arange(1000, dtype=np.float32).reshape(10, 100).T
+STAGING_FOLDERS = shutil.ignore_patterns(".*")  # another test's, which may vanish
 
 
 @pytest.fixture
@@ -26,6 +30,7 @@ def fetch(key):
     arrays = cached_arrays(
         key, lambda: builds.append(1) or [("odd", np.ones(3, np.int8)), ("numbers", NUMBERS)]
     )
+    assert arrays["odd"].tolist() == [1, 1, 1]
     np.testing.assert_array_equal(arrays["numbers"].view(np.float32), NUMBERS.ravel())
     assert arrays["numbers"].ctypes.data % 64 == 0
     return bool(builds)
@@ -42,6 +47,79 @@ def test_a_damaged_file_is_rebuilt(folder, damage):
     fetch("a")
     (folder / "a.bin").write_bytes(damage((folder / "a.bin").read_bytes()))
     assert [fetch("a"), fetch("a")] == [True, False]
+
+
+def flip(path, position, bit=0):
+    content = bytearray(path.read_bytes())
+    content[position % len(content)] ^= 1 << bit
+    with path.open("r+b") as file:
+        file.write(content)
+
+
+@given(position=st.integers(-200, 4000), bit=st.integers(0, 7))
+def test_no_flipped_bit_changes_the_arrays(folder, position, bit):
+    fetch("a")
+    flip(folder / "a.bin", position, bit)
+    fetch("a")
+    fetch("a")  # Windows replaces the file only now that it is not mapped
+    assert not fetch("a")
+
+
+def test_one_file_cannot_pass_for_another(folder):
+    cached_arrays("b", lambda: [("odd", np.zeros(3, np.int8))])
+    (folder / "b.bin").rename(folder / "a.bin")
+    assert fetch("a")
+
+
+def test_a_damaged_file_that_cannot_be_replaced_is_passed_over(folder, monkeypatch):
+    def refuse(*_, **__):
+        raise PermissionError("read-only")
+
+    fetch("a")
+    flip(folder / "a.bin", 100)
+    monkeypatch.setattr("filelock.FileLock", refuse)
+    assert fetch("a")
+
+
+def test_a_file_is_rebuilt_from_another_that_is_damaged(folder):
+    def numbers():
+        return cached_arrays("a", lambda: [("numbers", NUMBERS)])["numbers"]
+
+    numbers()
+    flip(folder / "a.bin", 100)
+    assert cached_arrays("b", lambda: [("copy", numbers())])["copy"].tobytes() == NUMBERS.tobytes()
+
+
+def test_only_arrays_that_are_looked_up_are_read(folder):
+    fetch("a")
+    flip(folder / "a.bin", 100)
+    arrays = cached_arrays("a", lambda: pytest.fail("the damaged array was read"))
+    assert "numbers" in arrays and "absent" not in arrays
+    assert list(arrays) == ["odd", "numbers"]
+    assert arrays["odd"].tolist() == [1, 1, 1]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems choose when to take pages back")
+def test_checking_an_array_does_not_keep_it_in_memory(folder):
+    arrays = cached_arrays("a", lambda: [("table", np.ones(40_000_000, np.uint8))])
+    before = psutil.Process().memory_info().rss
+    table = arrays["table"]
+    assert psutil.Process().memory_info().rss - before < table.nbytes / 4
+
+
+@given(content=st.binary(), position=st.integers(0, 100), bit=st.integers(0, 7))
+def test_an_entry_is_read_whole_or_not_at_all(folder, content, position, bit):
+    write_entry("kernels/a", content)
+    assert read_entry("kernels/a") == content
+    flip(folder.parent / "kernels" / "a", position, bit)
+    assert read_entry("kernels/a") is None
+
+
+def test_a_value_is_computed_once_unless_it_is_damaged(folder):
+    values = iter([{"first": 1}, {"second": 2}])
+    assert [cached_json("a", lambda: next(values)) for _ in range(2)] == [{"first": 1}] * 2
+    flip(folder.parent / "values" / "a", -2)
+    assert cached_json("a", lambda: next(values)) == {"second": 2}
 
 
 def test_the_least_recently_used_goes_first(folder, monkeypatch):
@@ -63,6 +141,7 @@ def test_the_least_recently_used_goes_first(folder, monkeypatch):
 def test_a_folder_that_cannot_be_written_is_not_needed(folder):
     folder.parent.write_text("a file in the way")
     assert fetch("a")
+    assert cached_json("a", lambda: [1]) == [1]
 
 
 BUILD = """
@@ -91,25 +170,36 @@ def test_a_changed_source_is_noticed(tmp_path, precision):
     assert np.abs(first - second).max() > 1
 
 
-OFFLINE = """
-import sys, numba.core.caching, filelock, gpt2kit
+@pytest.mark.parametrize("precision", ["float32", "int8"])
+def test_damaged_weights_give_the_same_logits(tiny_folder, folder, precision):
+    expected = gpt2kit.load(tiny_folder, precision).logits([1, 2])
+    for path in folder.glob("*.bin"):
+        content = np.memmap(path, np.uint8)
+        content[: -(2**14) : 61] ^= 64  # all through the arrays, and short of the index
+        del content
+    np.testing.assert_array_equal(gpt2kit.load(tiny_folder, precision).logits([1, 2]), expected)
+
+
+READ_ONLY = """
+import sys, filelock, gpt2kit
 def refuse(*_, **__):
     raise PermissionError("read-only")
-numba.core.caching._CacheLocator.ensure_cache_path = filelock.FileLock = refuse
-lm = gpt2kit.load(sys.argv[1], "int8")
-print(lm.generate("Hello", 9).tokens)
-from gpt2kit.kernels.thread_pool import _work
-print(len(_work.stats.cache_hits), "/cache/weights/" in open("/proc/self/maps").read())
+filelock.FileLock = refuse  # every write to the cache takes one
+sys.stderr = sys.stdout
+sys.stdout.isatty = lambda: True  # a terminal is told of the work that a first run does
+print(gpt2kit.load(sys.argv[1], "int8").generate("Hello", 9).tokens)
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_a_warmed_cache_moves_and_serves_read_only_and_on_another_processor(tiny_folder, tmp_path):
+def test_a_warmed_cache_moves_and_serves_read_only(tiny_folder, tmp_path):
     tokens = gpt2kit.load(tiny_folder, "int8").generate("Hello", 9).tokens
-    shutil.copytree(cache_folder() / "kernels", tmp_path / "cache" / "kernels")
+    shutil.copytree(cache_folder() / "kernels", tmp_path / "built" / "kernels", ignore=STAGING_FOLDERS)
     warm = "import sys, gpt2kit; gpt2kit.load(sys.argv[1], 'int8').generate('Hello', 9)"
-    run_python("-c", warm, tiny_folder, GPT2KIT_CACHE=tmp_path / "cache")
-    assert run_python("-c", OFFLINE, tiny_folder, GPT2KIT_CACHE=tmp_path / "cache") == f"{tokens}\n1 True\n"
-    shutil.rmtree(tmp_path / "cache" / "kernels")
-    other = run_python("-c", OFFLINE, tiny_folder, GPT2KIT_CACHE=tmp_path / "cache", NUMBA_CPU_NAME="generic")
-    assert other == f"{tokens}\n0 True\n"
+    run_python("-c", warm, tiny_folder, GPT2KIT_CACHE=tmp_path / "built")
+    moved = (tmp_path / "built").rename(tmp_path / "moved")
+    assert run_python("-c", READ_ONLY, tiny_folder, GPT2KIT_CACHE=moved).splitlines() == [str(tokens)]
+
+    # Another processor needs its own kernels, but not its own weights.
+    other = run_python("-c", READ_ONLY, tiny_folder, GPT2KIT_CACHE=moved, NUMBA_CPU_NAME="generic")
+    assert "compiling" in other and "preparing" not in other
+    assert other.splitlines()[-1] == str(tokens)
