@@ -2,15 +2,17 @@
 
 import atexit
 import gc
-import io
-import os
 import sys
+from collections import Counter
 from importlib import import_module
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 import gpt2kit
+from gpt2kit.cli import streams
+from gpt2kit.system.terminal import print_to_stderr
 
 # The subcommands, under the headings that --help gives them.
 _HEADINGS = {
@@ -33,6 +35,23 @@ def _root(version: Annotated[bool, typer.Option("--version", help="Show the vers
         raise typer.Exit
 
 
+class _Subcommand(TyperCommand):
+    """Refuses a repeated option, of which Typer would silently keep the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _values, _leftovers, given = self.make_parser(ctx).parse_args(list(args))
+        for option, times in Counter(given).items():
+            if times > 1 and not option.multiple and not _is_plain_flag(option):
+                names = "/".join([*option.opts, *option.secondary_opts])
+                ctx.fail(f"{names} is given {times} times: give it once")
+        return super().parse_args(ctx, args)
+
+
+def _is_plain_flag(option: Any) -> bool:
+    """Whether it is like --json, which means the same when repeated, and unlike --draft/--no-draft."""
+    return option.is_flag and not option.secondary_opts
+
+
 def _build_command(arguments: list[str]) -> Any:
     app = typer.Typer(
         callback=_root,
@@ -44,7 +63,7 @@ def _build_command(arguments: list[str]) -> Any:
     # Only the verb that will run is imported, to keep start-up short.
     for verb in arguments[:1] if arguments[0] in VERBS else VERBS:
         function = getattr(import_module(f"gpt2kit.cli.{verb}"), verb)
-        app.command(verb, rich_help_panel=VERBS[verb])(function)
+        app.command(verb, cls=_Subcommand, rich_help_panel=VERBS[verb])(function)
     root: Any = typer.main.get_command(app)
     for command in (root, *root.commands.values()):
         for parameter in command.get_params(typer.Context(command, **_CONTEXT)):
@@ -54,7 +73,7 @@ def _build_command(arguments: list[str]) -> Any:
 
 
 def _fail(message: str, status: int) -> int:
-    print("gpt2kit:", " ".join(message.splitlines()), file=sys.stderr)
+    print_to_stderr("gpt2kit: " + " ".join(message.splitlines()))
     return status
 
 
@@ -72,19 +91,17 @@ def main(arguments: list[str] | None = None) -> int:
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
     arguments = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # A terminal shows what it can; a file or pipe loses nothing.
-        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
+    streams.prepare()
     try:
         status = _build_command(arguments)(arguments, prog_name="gpt2kit", standalone_mode=False)
         sys.stdout.flush()
         return status or 0
     except (KeyboardInterrupt, typer.Abort):
         return 130
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush complains
-        return 1
     except (gpt2kit.Error, OSError) as error:
+        if streams.is_closed_pipe(error):
+            streams.discard_output()
+            return 1
         return _fail(str(error), 1)
     except Exception as error:
         # Typer's usage errors have no public base class that all its versions share.

@@ -7,6 +7,8 @@ from datetime import timedelta
 from time import monotonic
 from typing import Protocol
 
+from gpt2kit.system.terminal import print_to_stderr
+
 _LOG_SECONDS = 30
 
 
@@ -75,7 +77,7 @@ def _log_lines(description: str, unit: str) -> Report:
         if now - last_line >= _LOG_SECONDS and done > head_start:
             last_line = now
             left = timedelta(seconds=round((now - started) * (total - done) / (done - head_start)))
-            print(f"{description}: {_status(done, total, unit, note)}, {left} left", file=sys.stderr)
+            print_to_stderr(f"{description}: {_status(done, total, unit, note)}, {left} left")
 
     return report
 

@@ -1,1 +1,1 @@
-"""Users' text files, tables and token ids."""
+"""Users' text files and tables."""

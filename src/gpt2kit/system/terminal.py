@@ -1,12 +1,20 @@
 """What people see: notices, and text spelled so that every character shows and none acts."""
 
 import sys
+from contextlib import suppress
+
+
+def print_to_stderr(line: str) -> None:
+    """Print a line of news, unless standard error is closed. `print` would then use standard output."""
+    if sys.stderr is not None:
+        with suppress(OSError):  # a pipe whose reader has gone
+            print(line, file=sys.stderr, flush=True)
 
 
 def notify(message: str) -> None:
     """Say why a first call is slow, to a person who is watching."""
     if sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in sys.modules):
-        print(f"gpt2kit: {message}", file=sys.stderr, flush=True)
+        print_to_stderr(f"gpt2kit: {message}")
 
 
 def escape(text: str, keep: str = "") -> str:
