@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements/pins.txt
+PYTEST := -m pytest --numprocesses auto $(OPTIONS)
+# Emulating Arm is slow, so it runs only the tests of what is compiled for the processor.
+ARM_TESTS := tests/engines/test_kernels.py tests/engines/test_protocol.py tests/generation
 
-.PHONY: demo test lint pytest benchmark
+.PHONY: demo test lint pytest benchmark test-lowest test-newest test-windows test-arm
 
 demo: .venv/installed
 	$(BIN)/gpt2kit generate "Every effort moves you" -n 10
@@ -18,7 +21,15 @@ lint: .venv/installed-for-tests
 	$(BIN)/mypy
 
 pytest: .venv/installed-for-tests
-	$(BIN)/pytest
+	$(BIN)/python $(PYTEST)
+
+# Other platforms, outside `make test`: docs/platforms.md says what they need.
+test-lowest test-newest test-windows:
+	.ci/platform $(@:test-%=%) $(PYTEST)
+
+test-arm:
+	.ci/platform arm $(PYTEST) $(ARM_TESTS)
+	.ci/platform arm-without-dotprod $(PYTEST) $(ARM_TESTS)
 
 benchmark: .venv/installed-with-extras
 	$(BIN)/python -m benchmarks.compare $(OPTIONS)

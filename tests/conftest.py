@@ -7,6 +7,9 @@ from hypothesis import HealthCheck, settings
 # The tests' many small models stay out of the user's own cache.
 os.environ["GPT2KIT_CACHE"] = str(Path(__file__).parent.parent / ".pytest_cache" / "gpt2kit")
 os.environ["GPT2KIT_CACHE_GB"] = "6"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # Each process has one core, on which torch's and NumPy's idle threads would spin.
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)

@@ -31,7 +31,7 @@ def test_the_wheel_runs_the_readmes_commands(tmp_path):
         == "Every effort moves you forward.\n\nThe first step is to understand\n"
     )
     assert "124,439,808" in run(command, "info", "124M")
-    assert "'torch' extra" in run(command, "inspect", "Hello", "--out", "pictures", status=1)
+    assert "pip install torch matplotlib" in run(command, "inspect", "Hello", "--out", "pictures", status=1)
     run(
         scripts / "python",
         "-c",

@@ -41,7 +41,7 @@ def test_the_summary_names_its_units(run, lm):
     assert f"bits per byte         {score.bits_per_byte:.4f}" in out
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_windows_file_scores_as_its_clean_copy(run, lm, encoding):
     [result] = json_rows(run("score", "a.txt", STORY.replace("\n", "\r\n"), "--json", encoding=encoding)[1])
     score = lm.score(STORY)
@@ -110,7 +110,7 @@ def test_tokens_at_a_terminal_are_coloured_and_cannot_control_it(run, monkeypatc
         (("score", "a.txt", " \n\n"), "nothing to score"),
         (("score", "a.txt", "Hello"), "one token"),
         (("score", "a.csv", TABLE, "--text-column", "sentence", "--stride", 65), "from 1 to 64"),
-        (("score", "a.csv", TABLE), "pass --header or --no-header"),#"its columns are 'item', 'sentence', 'bits': pass one as --text-column"),
+        (("score", "a.csv", TABLE), "its columns are 'item', 'sentence', 'bits': pass one as --text-column"),
         (("score", "a.csv", TABLE, "--text-column", "body"), "no column 'body'"),
         (("score", "a.csv", TABLE, "--context", "x"), "each on its own"),
         (("score", "a.jsonl", '{"text": "a"}\n{"text": ["b"]}'), "line 2"),
