@@ -42,8 +42,9 @@ def _lookup_drafts(engine: Engine, sequences: list[SequenceState]) -> list[list[
 class SpeculativeDecoder:
     """Advances sequences as fast as drafting allows. It learns the draft model's acceptance rate."""
 
-    def __init__(self, engine: Engine, enabled: bool = True) -> None:
+    def __init__(self, engine: Engine, vocabulary: int, enabled: bool = True) -> None:
         self.engine = engine
+        self.vocabulary = vocabulary
         self._enabled = enabled
         self._weight_bytes = 4 * engine.config.n_parameters
         self._accepted = self._rejected = 0.0
@@ -68,7 +69,7 @@ class SpeculativeDecoder:
     def _verify(self, engine: Engine, sequences: list[SequenceState], drafts: list[list[int]]) -> list[int]:
         """One pass, which adds a token or more to each sequence. Gives how much of each draft it accepted."""
         runs = [sequence.verify(draft) for sequence, draft in zip(sequences, drafts, strict=True)]
-        predictions = engine.logits(runs, sequences[0].request.vocabulary)
+        predictions = engine.logits(runs, self.vocabulary)
         first, accepted = 0, []
         for sequence, draft in zip(sequences, drafts, strict=True):
             accepted.append(sequence.accept(predictions[first : first + len(draft) + 1], draft))
@@ -83,9 +84,7 @@ class SpeculativeDecoder:
         """The draft model reads the engine's own KV caches; what it adds to them is rolled back."""
         starts = [len(sequence.tokens) for sequence in sequences]
         ends = [start + min(length, sequence.room) for sequence, start in zip(sequences, starts, strict=True)]
-        for _ in range(length):  # a pass adds a token or more, unless every token is banned
-            if not (behind := [s for s, end in zip(sequences, ends, strict=True) if len(s.tokens) < end]):
-                break
+        while behind := [s for s, end in zip(sequences, ends, strict=True) if len(s.tokens) < end]:
             self._verify(draft_model, behind, _lookup_drafts(draft_model, behind))
         drafts = [sequence.rollback(start) for sequence, start in zip(sequences, starts, strict=True)]
         return [tokens[: sequence.room] for sequence, tokens in zip(sequences, drafts, strict=True)]
