@@ -4,14 +4,18 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, overload
+from typing import TYPE_CHECKING, Unpack, cast, overload
 
 import numpy as np
 
-from gpt2kit.checkpoints import Checkpoint, Source, open_checkpoint
+from gpt2kit.checkpoints import Checkpoint, LoadOptions, Source, open_checkpoint
+from gpt2kit.checkpoints.special_tokens import stated_ids
 from gpt2kit.engines import create_engine
-from gpt2kit.engines.protocol import Engine, Run
+from gpt2kit.engines.protocol import Engine, Floats, Run
 from gpt2kit.errors import ArgumentError, CheckpointError
+
+if TYPE_CHECKING:
+    from torch import nn
 
 _TEXTS_AT_ONCE = 256
 _CHARACTERS_PER_TOKEN = 256  # more than any token has, so a huge text need not be tokenised whole
@@ -19,15 +23,39 @@ _CHARACTERS_PER_TOKEN = 256  # more than any token has, so a huge text need not 
 
 @dataclass(frozen=True)
 class Prediction:
+    """What a classifier makes of one text.
+
+    Attributes:
+        label: The label with the highest score.
+        probabilities: Every label's score, in the model's order, as transformers' pipeline gives it: a
+            softmax; a sigmoid for each label of a multi-label model; a regression model's raw outputs.
+        truncated: Whether only the start of the text fitted the model's window.
+        labels: Each label of a multi-label model that scores over 0.5. For other models, `label` alone.
+    """
+
     label: str
-    probabilities: dict[str, float]  # of every label, in the model's order
-    truncated: bool = False  # only the start of the text fitted the model's window
+    probabilities: dict[str, float]
+    truncated: bool = False
+    labels: tuple[str, ...] = ()
 
 
 class Classifier:
+    """Labels or scores texts. `gpt2kit.load_classifier` makes one.
+
+    Attributes:
+        labels: The names of the model's outputs.
+        problem_type: "single_label_classification", "multi_label_classification" or "regression".
+    """
+
     def __init__(self, checkpoint: Checkpoint, engine: Engine) -> None:
-        self.checkpoint, self.engine, self.config = checkpoint, engine, checkpoint.config
-        self.tokenizer, self.labels = checkpoint.tokenizer, checkpoint.labels
+        self.checkpoint = checkpoint
+        self.engine = engine
+        self.config = checkpoint.config
+        self.tokenizer = checkpoint.tokenizer
+        self.labels = checkpoint.labels
+        self.problem_type = checkpoint.problem_type or "single_label_classification"
+        if len(self.labels) == 1 and self.problem_type != "regression":
+            self.problem_type = "multi_label_classification"  # the softmax of one output is always 1
 
     @overload
     def predict(self, texts: str) -> Prediction: ...  # type: ignore[overload-overlap]
@@ -41,35 +69,72 @@ class Classifier:
         """As `predict`, but as they are made, in bounded memory."""
         if isinstance(texts, str) or not isinstance(texts, Iterable):
             raise ArgumentError(f"texts must be a list of strings, not {type(texts).__name__}")
-        window, numbered = self.config.context_length, enumerate(texts, 1)
-        while batch := [self._tidied(text, number) for number, text in islice(numbered, _TEXTS_AT_ONCE)]:
+        numbered = enumerate(texts, 1)
+        added = len(self.tokenizer.prefix_ids) + len(self.tokenizer.suffix_ids)
+        while batch := [self._prepared(text, number) for number, text in islice(numbered, _TEXTS_AT_ONCE)]:
             encoded = self.tokenizer.encode_batch(batch)
-            outputs = self.engine.logits([Run(None, tokens[:window]) for tokens in encoded])
+            outputs = self.engine.logits([Run(None, self._model_input(tokens)) for tokens in encoded])
             for tokens, (logits, _) in zip(encoded, outputs, strict=True):
-                odds = np.exp(logits.astype(np.float64) - logits.max())
-                probabilities = dict(zip(self.labels, (odds / odds.sum()).tolist(), strict=True))
-                yield Prediction(self.labels[logits.argmax()], probabilities, len(tokens) > window)
+                yield self._prediction(logits, truncated=len(tokens) + added > self.config.context_length)
 
-    def _tidied(self, text: object, number: int) -> str:
-        """As in training. The label is read at the last token, so a stray line end there would change it."""
+    def encode(self, text: str) -> list[int]:
+        """The token ids that the model reads for a text. Its prediction is made at the last of them."""
+        return self._model_input(self.tokenizer.encode(self._prepared(text, 1)))
+
+    def _prepared(self, text: object, number: int) -> str:
         if not isinstance(text, str) or not text.strip():
             problem = "is empty" if isinstance(text, str) else f"is a {type(text).__name__}, not a string"
             raise ArgumentError(f"text {number} {problem}: give some text to classify")
-        return unicodedata.normalize(
-            "NFC", text.strip()[: _CHARACTERS_PER_TOKEN * self.config.context_length]
-        )
+        longest = _CHARACTERS_PER_TOKEN * self.config.context_length
+        if self.checkpoint.tidies_text:
+            # As in training. The label is read at the last token, so a stray line end would change it.
+            return unicodedata.normalize("NFC", text.strip()[:longest])
+        return text[:longest]
+
+    def _model_input(self, tokens: list[int]) -> list[int]:
+        tokens = self.tokenizer.add_special_tokens(tokens, self.config.context_length)
+        if not tokens:
+            raise ArgumentError("a text has no tokens, as the tokenizer drops all its characters: remove it")
+        if not self.checkpoint.tidies_text:
+            # transformers reads the label at the last token that is not padding.
+            padding = stated_ids(self.checkpoint.generation_config, "pad_token_id", self.config.vocab_size)
+            while len(tokens) > 1 and tokens[-1] in padding:
+                tokens.pop()
+        return tokens
+
+    def _prediction(self, logits: Floats, truncated: bool) -> Prediction:
+        scores = logits.astype(np.float64)
+        label = self.labels[scores.argmax()]
+        labels: tuple[str, ...] = (label,)
+        if self.problem_type == "single_label_classification":
+            scores = np.exp(scores - np.logaddexp.reduce(scores))  # softmax
+        elif self.problem_type == "multi_label_classification":
+            scores = np.exp(-np.logaddexp(0, -scores))  # sigmoid
+            labels = tuple(self.labels[i] for i in np.flatnonzero(scores > 0.5))
+        return Prediction(label, dict(zip(self.labels, scores.tolist(), strict=True)), truncated, labels)
 
 
 def load_classifier(
-    source: Source,
+    source: "Source | nn.Module",
     precision: str = "float32",
     device: str = "auto",
     engine: str = "auto",
     threads: int | None = None,
-    **options: Any,
+    **options: Unpack[LoadOptions],
 ) -> Classifier:
-    """What `finetune("classify", ...)` saved, or any GPT-2 classifier. `options`: `n_heads`, `tokenizer`."""
-    checkpoint = open_checkpoint(source, **options)
+    """Load what `finetune("classify", ...)` saved, or any other GPT-2 with a classifier's head.
+
+    Args:
+        source: A Hub id, folder or file; or a live module, which is checked and then copied.
+        precision: As for `gpt2kit.load`, as are `device`, `engine` and `threads`.
+        options: `n_heads`, `activation`, `tokenizer`, `revision` and `subfolder`, as for `gpt2kit.load`.
+    """
+    if hasattr(source, "state_dict"):
+        from gpt2kit.modules import checkpoint_of
+
+        checkpoint = checkpoint_of(cast("nn.Module", source), options.get("tokenizer"))
+    else:
+        checkpoint = open_checkpoint(source, **options)
     if not checkpoint.config.n_labels:
         raise CheckpointError(
             f"{checkpoint.name} is not a classifier: "

@@ -11,6 +11,15 @@ from gpt2kit.errors import ArgumentError, check_integer, check_number
 SIZES = {"124M": (768, 12, 12), "355M": (1024, 24, 16), "774M": (1280, 36, 20), "1558M": (1600, 48, 25)}
 ACTIVATIONS = ("gelu_tanh", "gelu", "relu")
 _COURSE_NAMES = {"vocabulary_size": "vocab_size", "embedding_dim": "emb_dim", "dropout_rate": "drop_rate"}
+# What a weight's name holds, and the part of the model that it then belongs to
+_PARTS = {
+    "tok_emb": "token_embedding",
+    "pos_emb": "position_embedding",
+    ".att.": "attention",
+    ".ff.": "feed_forward",
+    "norm": "layer_norm",
+    "out_head": "output_head",
+}
 
 
 @dataclass(frozen=True)
@@ -97,6 +106,14 @@ class GPTConfig:
     def n_parameters(self) -> int:
         """How many weights there are. A tied head is counted once."""
         return sum(math.prod(shape) for shape in self.tensor_shapes().values())
+
+    def parameters_by_part(self) -> dict[str, int]:
+        """`n_parameters`, divided among the embeddings, the kinds of layer and the output head."""
+        counts = dict.fromkeys(_PARTS.values(), 0)
+        for name, shape in self.tensor_shapes().items():
+            part = next(part for marker, part in _PARTS.items() if marker in name)
+            counts[part] += math.prod(shape)
+        return counts
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """Every weight, named and shaped as in `GPTModel.state_dict()`; a tied head is not listed."""

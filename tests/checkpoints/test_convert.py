@@ -2,11 +2,13 @@
 
 import ast
 import dataclasses
+import itertools
 import json
 import os
 import subprocess
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -14,8 +16,9 @@ import pytest
 import tokenizers
 import torch
 from checkpoints.foreign import TOKENS, as_linear_layers, assert_same_logits, book_model, logits
+from checkpoints.tokenizer_kinds import save_tokenizer
 from llms_from_scratch import ch04
-from support import tiny_oracle
+from support import run_python, tiny_oracle
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 import gpt2kit
@@ -54,7 +57,7 @@ def test_the_book_loads_textbook_strictly(cli, saved, oracle, tmp_path):
     book = ch04.GPTModel(ast.literal_eval(output.partition("GPTModel")[2])).eval()
     book.load_state_dict(torch.load(tmp_path / "out.pth", weights_only=True), strict=True)
     assert_same_logits(book, oracle)
-    assert open_checkpoint(tmp_path / "out.pth", n_heads=3).config == open_checkpoint(saved).config
+    assert open_checkpoint(tmp_path / "out.pth").config == open_checkpoint(saved).config
 
 
 def test_the_gguf_library_reads_gguf(tmp_path):
@@ -107,7 +110,7 @@ def test_what_a_format_cannot_express_is_refused(name, tmp_path):
 def test_a_failed_conversion_leaves_nothing(cli, tensorflow_folder, tmp_path, name):
     data = next(tensorflow_folder.glob("*.data-*"))
     data.write_bytes(data.read_bytes()[:-1] + b"\0")
-    status, _, error = cli("convert", tensorflow_folder, tmp_path / name, "--tokenizer", "gpt2")
+    status, _, error = cli("convert", save_tokenizer("pair", tensorflow_folder), tmp_path / name)
     assert status == 1 and "fails its checksum" in error
     assert [path.name for path in tmp_path.iterdir()] == ["models"]
 
@@ -117,10 +120,83 @@ def test_nothing_is_overwritten_unasked(cli, saved, oracle):
     assert cli("convert", saved, saved, "--overwrite")[0] == 0
     assert_same_logits(saved, oracle)
     (saved / "notes.txt").write_text("mine")
-    assert "holds more than" in cli("convert", saved, saved, "--overwrite")[2]
+    assert "is a file" in cli("convert", saved, saved / "notes.txt", "--overwrite")[2]
     assert "is a folder" in cli("convert", saved, saved, "--overwrite", "--to", "gguf")[2]
     assert "the formats are hf, textbook, gguf" in cli("convert", saved, saved / "new", "--to", "onnx")[2]
     assert (saved / "notes.txt").read_text() == "mine"
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_overwriting_replaces_one_model_and_keeps_the_rest(cli, saved, oracle, tmp_path):
+    out = tmp_path / "out"
+    tiny_oracle(seed=1, vocab_size=40).save_pretrained(out, max_shard_size="80KB")
+    (out / "added_tokens.json").write_text("{}")
+    others = ["model_best_backup.safetensors", "model-epoch3.safetensors", "pytorch_model.bin", "notes.txt"]
+    for name in others:
+        (out / name).write_text(name)
+    assert cli("convert", saved, out, "--overwrite")[0] == 0
+    assert set(contents(out)) == {*others, "config.json", "generation_config.json", "model.safetensors"}
+    assert all((out / name).read_text() == name for name in others)
+    assert_same_logits(out, oracle)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"config.json": '{"theme": "dark"}'},
+        {"vocab.json": "{}", "merges.txt": "a b"},
+        {"config.json": '{"model_type": "bert"}', "model.safetensors": "another kind"},
+        {"config.json": '{"model_type": "gpt2"}', "tokenizer.json": "and no weights"},
+        {"model.safetensors": "and no config"},
+        {"adapter_config.json": "{}"},
+    ],
+    ids=str,
+)
+def test_overwriting_is_refused_where_no_gpt2_owns_the_files(cli, saved, tmp_path, files):
+    (out := tmp_path / "out").mkdir()
+    for name, content in files.items():
+        (out / name).write_text(content)
+    status, _, error = cli("convert", saved, out, "--overwrite")
+    assert status == 1 and "name another folder" in error
+    assert contents(out) == {name: content.encode() for name, content in files.items()}
+
+
+@pytest.mark.parametrize("renames", range(6))
+def test_an_interrupted_overwrite_keeps_the_old_model(saved, monkeypatch, renames):
+    before = contents(saved)
+    replace, count = Path.replace, itertools.count()
+
+    def interrupted(source, destination):
+        if next(count) == renames:
+            raise KeyboardInterrupt
+        return replace(source, destination)
+
+    monkeypatch.setattr(Path, "replace", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        save_checkpoint(open_checkpoint(saved), saved, overwrite=True)
+    assert contents(saved) == before
+
+
+KILLED_WRITER = """
+import os, sys
+from gpt2kit.system.atomic import atomic_path
+with atomic_path(sys.argv[1]) as path:
+    path.write_text("half")
+    os._exit(0)
+"""
+
+
+def test_a_killed_writers_copy_is_cleared_and_a_live_ones_is_not(tmp_path):
+    with atomic_path(tmp_path / "slow") as slow:
+        slow.write_text("slow")
+        run_python("-c", KILLED_WRITER, tmp_path / "killed")
+        assert len(list(tmp_path.iterdir())) == 2
+        with atomic_path(tmp_path / "quick") as quick:
+            quick.write_text("quick")
+    assert contents(tmp_path) == {"slow": b"slow", "quick": b"quick"}
 
 
 def test_an_interrupted_replacement_keeps_the_old_file(tmp_path):

@@ -1,5 +1,7 @@
+import dataclasses
 import json
 import os
+import time
 
 import numpy as np
 import pytest
@@ -74,7 +76,7 @@ def test_an_old_pickle_with_masks_and_no_prefix(oracle, saved):
     assert_same_logits(saved, oracle)
 
 
-@pytest.mark.parametrize("prefix", ["_orig_mod.", "module.", "module._orig_mod.", "model."])
+@pytest.mark.parametrize("prefix", ["_orig_mod.", "module._orig_mod.", "gpt.", "path.student.transformer."])
 def test_wrapped_names(oracle, saved, prefix):
     replace_weights(saved, {prefix + name: tensor for name, tensor in oracle.state_dict().items()})
     assert_same_logits(saved, oracle)
@@ -134,6 +136,7 @@ def test_the_engine_runs_a_model_that_has_no_tokenizer(oracle, saved):
         ({"n_embd": None}, "config.json does not describe a model"),
         ({"tie_word_embeddings": False}, "lacks the weight lm_head"),
         ({"gpt2kit": {"format_version": 2}}, "newer gpt2kit"),
+        ({"gpt2kit": []}, "newer gpt2kit"),
         ({"gpt2kit": {"template": "x"}}, "template"),
     ],
     ids=str,
@@ -186,8 +189,25 @@ def test_the_fingerprint_follows_the_weights_and_the_config(saved):
     for changes in ({"n_head": 2}, {"scale_attn_weights": False}):
         change_config(saved, **changes)
         seen.add(open_checkpoint(saved).fingerprint)
+    assert len(seen) == 3
+
+
+@pytest.mark.parametrize("seconds_later", [0, 60])  # a hash is remembered only once its file has settled
+def test_the_fingerprint_follows_content_not_timestamps(saved, monkeypatch, seconds_later):
+    now = time.time_ns
+    monkeypatch.setattr(time, "time_ns", lambda: now() + seconds_later * 10**9)
+    path = saved / "model.safetensors"
     opened = open_checkpoint(saved)
-    os.utime(saved / "model.safetensors", (1, 1))
-    assert len(seen | {open_checkpoint(saved).fingerprint}) == 4
+    first = opened.fingerprint
+    os.utime(path, (1, 1))
+    assert open_checkpoint(saved).fingerprint == first
+    assert opened.tensors["tok_emb.weight"].shape == (40, 12)
+
+    content = path.read_bytes()
+    path.with_name("new").write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    path.with_name("new").replace(path)
+    os.utime(path, (1, 1))
+    assert open_checkpoint(saved).fingerprint != first
     with pytest.raises(gpt2kit.Error, match="has changed since"):
         opened.tensors["tok_emb.weight"]
+    assert dataclasses.replace(opened, tensors={}).fingerprint is None

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -12,6 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from checkpoints.foreign import assert_same_logits
 from huggingface_hub import constants
+from support import tiny_oracle
 
 import gpt2kit
 from gpt2kit.checkpoints import open_checkpoint
@@ -20,16 +22,23 @@ from gpt2kit.checkpoints.sources import resolve
 
 class Hub(BaseHTTPRequestHandler):
     def answer(self):
-        server, name = self.server, self.path.rpartition("/")[2]
+        server = self.server
+        repository, _, rest = self.path.partition("/resolve/")
+        revision, _, name = rest.partition("/")
         server.requests.append((self.command, name))
-        known = self.path.startswith("/someone/tiny/")
-        found = known and (server.folder / name).exists()
-        content = (server.folder / name).read_bytes() if found else b""
+        commit = {"main": "c" * 40, "v1": "1" * 40}.get(revision, revision)
+        path = server.folder / {"1" * 40: "first-version"}.get(commit, "") / name
+        error = None if path.exists() else "EntryNotFound"
+        if len(commit) != 40:
+            error = "RevisionNotFound"
+        if repository != "/someone/tiny":
+            error = "GatedRepo" if repository == "/someone/gated" else "RepoNotFound"
+        content = b"" if error else path.read_bytes()
         is_broken = self.command == "GET" and name == server.broken
-        self.send_response(200 if found else 404)
-        if not found:
-            self.send_header("X-Error-Code", "EntryNotFound" if known else "RepoNotFound")
-        self.send_header("X-Repo-Commit", "c" * 40)
+        self.send_response({None: 200, "GatedRepo": 403}.get(error, 404))
+        if error:
+            self.send_header("X-Error-Code", error)
+        self.send_header("X-Repo-Commit", commit)
         self.send_header("ETag", hashlib.sha256(content).hexdigest())
         if not is_broken:
             self.send_header("Content-Length", str(len(content)))
@@ -47,6 +56,7 @@ class Hub(BaseHTTPRequestHandler):
 def point_at(monkeypatch, tmp_path):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr("urllib.request.getproxies", dict)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
 
     def point(port):
@@ -76,7 +86,7 @@ def downloads(hub):
 
 def test_only_what_is_needed_is_fetched_and_only_once(hub, oracle):
     open_checkpoint("someone/tiny")
-    assert downloads(hub) == ["config.json", "model.safetensors", "tokenizer.json"]
+    assert downloads(hub) == ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json"]
     hub.requests.clear()
     assert_same_logits("someone/tiny", oracle)
     assert open_checkpoint("someone/tiny").tokenizer.encode("Fine.") == [34389, 13]
@@ -107,9 +117,62 @@ def test_another_kind_of_model_is_refused_before_its_weights_are_fetched(hub):
     assert downloads(hub) == ["config.json"]
 
 
-def test_an_unknown_repository(hub):
-    with pytest.raises(gpt2kit.Error, match="someone/else is neither a local path nor a model"):
-        open_checkpoint("someone/else")
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("someone/else", "someone/else is neither a local path nor a model"),
+        ("someone/gated", "is gated: accept its terms"),
+        ("someone/tiny@v9", "no branch, tag or commit 'v9'"),
+    ],
+)
+def test_each_refusal_has_its_message(hub, source, message):
+    with pytest.raises(gpt2kit.Error, match=message):
+        open_checkpoint(source)
+
+
+def test_a_revision_and_a_subfolder(hub, oracle):
+    other = tiny_oracle(seed=1, n_embd=12)
+    other.save_pretrained(hub.folder / "first-version" / "runs" / "a")
+    (hub.folder / "tokenizer.json").rename(hub.folder / "first-version" / "tokenizer.json")
+    assert_same_logits("someone/tiny", oracle)
+    assert_same_logits("someone/tiny@v1/runs/a", other)
+    hub.requests.clear()
+    again = open_checkpoint("someone/tiny", revision="v1", subfolder="runs/a")
+    assert again.fingerprint == open_checkpoint(hub.folder, subfolder="first-version/runs/a").fingerprint
+    assert again.tokenizer.encode("Fine.") == [34389, 13]
+    assert hub.requests == []
+    with pytest.raises(gpt2kit.Error, match="only the Hub has revisions"):
+        open_checkpoint(hub.folder, revision="v1")
+    with pytest.raises(gpt2kit.Error, match="subfolder must be a name"):
+        open_checkpoint("someone/tiny", subfolder="../else")
+
+
+def test_a_model_that_transformers_cached_as_gpt2(hub, oracle, tmp_path):
+    cache = tmp_path / "cache" / "models--gpt2"
+    shutil.copytree(hub.folder, cache / "snapshots" / ("a" * 40))
+    (cache / "refs").mkdir()
+    (cache / "refs" / "main").write_text("a" * 40)
+    assert_same_logits("124M", oracle)
+    assert open_checkpoint("gpt2").tokenizer.encode("Fine.") == [34389, 13]
+    assert hub.requests == []
+
+
+def test_offline_mode_is_named(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(gpt2kit.Error, match="not cached and offline mode is on"):
+        open_checkpoint("someone/tiny")
+    assert hub.requests == []
+
+
+def test_a_proxy_that_fails_is_named_without_its_password(hub, tmp_path):
+    with socket.socket() as never_listening:
+        never_listening.bind(("127.0.0.1", 0))
+        settings = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+        settings["HTTP_PROXY"] = f"http://me:secret@127.0.0.1:{never_listening.getsockname()[1]}"
+        settings |= {"HF_ENDPOINT": constants.ENDPOINT, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+        command = [sys.executable, "-m", "gpt2kit", "info", "someone/tiny"]
+        error = subprocess.run(command, env=settings, capture_output=True, text=True).stderr
+    assert "the proxy does not let a request through" in error and "secret" not in error
 
 
 def test_no_network_is_one_line_without_waiting(point_at, monkeypatch, cli):
@@ -155,6 +218,29 @@ def test_info_fetches_no_weights(hub, cli, oracle):
     assert "1,557,611,200" in cli("info", "1558M")[1]
     assert downloads(hub) == ["config.json"]
     assert "not on this computer" not in cli("info", hub.folder)[1]
+
+
+def test_info_explains_the_books_163_million(hub, cli, oracle):
+    assert "163,037,184" in cli("info", "124M")[1]
+    parts = json.loads(cli("info", hub.folder, "--json")[1])["parameters_by_part"]
+    assert sum(parts.values()) == oracle.num_parameters()
+    for part, marker in {"attention": ".attn.", "feed_forward": ".mlp.", "layer_norm": ".ln_"}.items():
+        assert parts[part] == sum(p.numel() for name, p in oracle.named_parameters() if marker in name)
+
+
+def test_tokenize_fetches_no_weights(hub, cli):
+    record = json.loads(cli("tokenize", "Fine. 🦉", "-m", "someone/tiny", "--json")[1])
+    assert record["ids"] == [34389, 13, 12520, 99, 231]
+    assert record["tokens"][:3] == ["Fine", ".", " \\xf0\\x9f"]
+    assert b"".join(map(bytes, record["bytes"])).decode() == "Fine. 🦉"
+    assert downloads(hub) == ["config.json", "tokenizer.json"]
+    rows = cli("tokenize", " a\n\x1b", "--tokenizer", hub.folder)[1].splitlines()
+    assert [row.split() for row in rows[1:-1]] == [
+        ["257", "␣a", "20", "61"],
+        ["198", "\\n", "0a"],
+        ["215", "\\x1b", "1b"],
+    ]
+    assert "give a text or --file" in cli("tokenize")[2]
 
 
 @pytest.mark.weights

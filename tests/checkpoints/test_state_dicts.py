@@ -1,3 +1,10 @@
+import argparse
+import collections
+import dataclasses
+import enum
+import os
+
+import numpy as np
 import pytest
 import torch
 from checkpoints.foreign import (
@@ -13,6 +20,7 @@ from support import tiny_oracle
 
 import gpt2kit
 from gpt2kit.checkpoints import open_checkpoint
+from gpt2kit.modules import build_model
 
 
 @pytest.fixture
@@ -48,12 +56,22 @@ def test_the_books_classifier_keeps_its_bias(path):
         open_checkpoint(path, n_heads=3)
 
 
-def test_heads_come_from_the_width_or_the_user(path):
-    torch.save(book_model(emb_dim=768, n_heads=12, n_layers=1).state_dict(), path)
-    assert [open_checkpoint(path, n_heads=asked).config.n_heads for asked in (None, 8)] == [12, 8]
-    torch.save(book_model().state_dict(), path)
-    with pytest.raises(ValueError, match=r"width of 12 .* pass n_heads"):
+def test_a_width_alone_gives_no_head_count(path):
+    torch.save(book_model(emb_dim=768, n_heads=8, n_layers=1).state_dict(), path)
+    assert open_checkpoint(path, n_heads=8).config.n_heads == 8
+    with pytest.raises(ValueError, match="not one of OpenAI's four: pass n_heads"):
         open_checkpoint(path)
+
+
+def test_the_user_may_state_the_activation(path, saved):
+    oracle = tiny_oracle(vocab_size=40, activation_function="relu")
+    torch.save(oracle.state_dict(), path)
+    assert_same_logits(build_model(open_checkpoint(path, n_heads=3, activation="relu")), oracle)
+    assert open_checkpoint(saved, activation="gelu_new").config.activation == "gelu_tanh"
+    with pytest.raises(ValueError, match="uses gelu_tanh, not relu"):
+        open_checkpoint(saved, activation="relu")
+    with pytest.raises(ValueError, match="activation must be one of"):
+        open_checkpoint(path, activation="silu")
 
 
 def test_the_tokenizer_is_gpt2s_or_the_users(path):
@@ -105,15 +123,89 @@ def test_no_weight_may_be_missing(path):
             open_checkpoint(path, n_heads=3)
 
 
+@dataclasses.dataclass(slots=True)
+class Settings:
+    n_head: int
+
+    def __setstate__(self, state):
+        pytest.fail("the class was run")
+
+
+class AttributeDict(dict):
+    pass
+
+
+class History(list):
+    pass
+
+
+class Stage(enum.Enum):
+    FIT = 1
+
+
 @pytest.mark.parametrize("zipped", [False, True])
-def test_a_pickle_that_would_run_code_is_refused(path, zipped):
+@pytest.mark.parametrize(
+    "beside",
+    [
+        {"config": Settings(3), "val_loss": np.float64(3.1), "losses": np.ones(2)},
+        {"hyper_parameters": AttributeDict(model=argparse.Namespace(n_head=3, act=torch.nn.functional.gelu))},
+        {"args": {"n_head": 6, "n_embd": 384}, "n_heads": 3, "stage": Stage.FIT, "history": History([1, 2])},
+        {"cfg": {"num_heads": 3}, "counts": collections.defaultdict(int, a=1)},
+    ],
+)
+def test_classes_in_a_training_checkpoint_are_read_as_data(oracle, path, beside, zipped):
+    state = {f"wrapper.network.{name}": tensor for name, tensor in oracle.state_dict().items()}
+    torch.save({"state_dict": state, "folder": path, **beside}, path, _use_new_zipfile_serialization=zipped)
+    assert_same_logits(path, oracle)
+
+
+def test_a_pickled_transformers_config_is_honoured(path):
+    oracle = tiny_oracle(vocab_size=40, activation_function="relu", scale_attn_by_inverse_layer_idx=True)
+    torch.save({"model": oracle.state_dict(), "config": oracle.config}, path)
+    assert_same_logits(path, oracle)
+
+
+def test_dialogpts_pkl(oracle, tmp_path):
+    oracle.config.save_pretrained(tmp_path)
+    state = {name.replace("lm_head", "lm_head.decoder"): t for name, t in oracle.state_dict().items()}
+    torch.save(state, tmp_path / "small_ft.pkl", _use_new_zipfile_serialization=False)
+    assert_same_logits(tmp_path, oracle)
+
+
+@pytest.mark.parametrize(("version", "dtype"), [(1, torch.float32), (3, torch.float32), (5, torch.bfloat16)])
+def test_llm_c(oracle, tmp_path, version, dtype):
+    state = as_linear_layers(oracle.to(dtype))
+    padded = 0 if version == 1 else 64
+    layers = ["ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj"]
+    blocks = [f"h.{i}.{layer}.{leaf}" for layer in layers for leaf in ("weight", "bias") for i in (0, 1)]
+    tensors = [
+        state[f"transformer.{name}"]
+        for name in ("wte.weight", "wpe.weight", *blocks, "ln_f.weight", "ln_f.bias")
+    ]
+    tensors.insert(1, torch.ones(max(0, padded - 40), 12, dtype=dtype))
+    header = np.zeros(256, "<i4")
+    header[:8] = 20240326, version, 16, 40, 2, 3, 12, padded
+    content = header.tobytes() + torch.cat([t.flatten() for t in tensors]).view(torch.uint8).numpy().tobytes()
+    (tmp_path / "model_00005000.bin").write_bytes(content)
+    assert_same_logits(tmp_path, oracle.float())
+    for length in (100, len(content) - 2):
+        (tmp_path / "model_00005000.bin").write_bytes(content[:length])
+        with pytest.raises(gpt2kit.Error, match="damaged or cut short"):
+            open_checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+@pytest.mark.parametrize("function", [open, os.mkdir])
+def test_a_pickle_that_would_run_code_is_refused(path, function, zipped):
     marker = path.with_name("ran")
 
     class Payload:
         def __reduce__(self):
-            return open, (str(marker), "w")
+            return function, (str(marker), "w" if function is open else 0o700)
 
-    torch.save({"model": Payload()}, path, _use_new_zipfile_serialization=zipped)
+    torch.save(
+        {"model": book_model().state_dict(), "extra": Payload()}, path, _use_new_zipfile_serialization=zipped
+    )
     with pytest.raises(gpt2kit.Error, match="would run code"):
         open_checkpoint(path)
     assert not marker.exists()

@@ -19,6 +19,7 @@ import gpt2kit
 from gpt2kit import textbook
 from gpt2kit.checkpoints import describe, open_checkpoint
 from gpt2kit.checkpoints.formats import tensor_bundle
+from gpt2kit.checkpoints.formats.protobuf import FormatError
 from gpt2kit.checkpoints.formats.state_dicts import textbook_config
 
 TINY = Path(__file__).with_name("tensorflow_tiny")
@@ -52,6 +53,15 @@ def test_any_of_its_names_gives_the_books_logits(name):
     book = ch04.GPTModel(textbook_config(describe(TINY).config)).eval()
     ch05.load_weights_into_gpt(book, textbook.download_and_load_gpt2(TINY.name, TINY.parent)[1])
     assert_same_logits(TINY / name, book)
+
+
+def test_checksums_with_the_librarys_pure_python_fallback(monkeypatch):
+    from google_crc32c import python
+
+    expected = read_all(TINY)
+    monkeypatch.setattr("google_crc32c.value", python.value)
+    monkeypatch.setattr("google_crc32c.implementation", "python")
+    np.testing.assert_equal(read_all(TINY), expected)
 
 
 def test_writing_to_params_leaves_the_file_alone(tensorflow_folder):
@@ -94,7 +104,7 @@ def test_a_flipped_byte_in_any_weight_names_the_file(tensorflow_folder):
 
 def test_every_flipped_byte_of_the_index_is_caught():
     for position in range(len(TABLE)):
-        with pytest.raises(tensor_bundle.BadIndexError):
+        with pytest.raises(FormatError):
             tensor_bundle.read_index(
                 TABLE[:position] + bytes([TABLE[position] ^ 0x10]) + TABLE[position + 1 :]
             )

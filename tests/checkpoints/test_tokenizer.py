@@ -6,14 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import tokenizers
+from checkpoints.tokenizer_kinds import SENTENCES, save_sentencepiece, save_tokenizer, write_json
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 import gpt2kit
 from gpt2kit import tokenizer as tokenizer_module
-from gpt2kit.checkpoints import open_checkpoint
-from gpt2kit.checkpoints.tokenizer_files import gpt2_tokenizer, open_tokenizer, write_tokenizer
+from gpt2kit.checkpoints import open_checkpoint, save_checkpoint
+from gpt2kit.checkpoints.formats import tokenizer_folder
+from gpt2kit.checkpoints.tokenizer_files import gpt2_tokenizer, open_tokenizer
 from gpt2kit.tokenizer import NO_TOKEN
 
 PARTS = [" ", "  ", "\n", "\n\n", "\t", "\xa0", "\u3000", "\x1c", "\x85", "'s", "'", "the", "Word", "12", "."]
@@ -107,7 +109,7 @@ def test_another_kind_of_tokenizer_spells_its_tokens(kind, tmp_path):
     ours = open_tokenizer(tmp_path / "mine.json")
     tokens = ours.encode("the cats sat on a hat")
     assert ours.decode(tokens) == " the cats sat on a hat"
-    write_tokenizer(ours, tmp_path, 16)
+    tokenizer_folder.write(ours, tmp_path, 16)
     assert (
         AutoTokenizer.from_pretrained(tmp_path).encode("the cats sat on a hat", add_special_tokens=False)
         == tokens
@@ -121,10 +123,10 @@ def test_gpt2s_never_stands_in_for_a_tokenizer_that_has_gone(tiny_folder, tmp_pa
         checkpoint.load_tokenizer()
 
 
-def test_nanogpts_characters(saved, tmp_path):
+def test_nanogpts_characters(tmp_path):
     meta = tmp_path / "meta.pkl"
     meta.write_bytes(pickle.dumps({"vocab_size": 4, "stoi": {"\n": 0, " ": 1, "a": 2, "é": 3}}))
-    ours = open_checkpoint(saved, tokenizer=meta).tokenizer
+    ours = open_tokenizer(meta)
     assert (ours.encode("a é\n"), ours.decode([2, 1, 3, 0]), ours.eos_id) == ([2, 1, 3, 0], "a é\n", NO_TOKEN)
     with pytest.raises(gpt2kit.Error, match="character that the model's tokenizer lacks"):
         ours.encode("ab")
@@ -149,3 +151,101 @@ def test_windows_line_ends(vocabulary_files, tmp_path, gpt2):
         with open(path, encoding="utf-8") as original:  # noqa: PTH123
             (tmp_path / name).write_text(original.read(), encoding="utf-8", newline="\r\n")
     assert open_tokenizer(tmp_path).encode("Every effort moves you") == [6109, 3626, 6100, 345]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"model_type": "unigram"},
+        {"model_type": "bpe", "user_defined_symbols": ["<br>"]},
+        {
+            "model_type": "unigram",
+            "byte_fallback": True,
+            "add_dummy_prefix": False,
+            "user_defined_symbols": ["<br>"],
+        },
+        {
+            "model_type": "bpe",
+            "byte_fallback": True,
+            "normalization_rule_name": "identity",
+            "remove_extra_whitespaces": False,
+        },
+    ],
+    ids=str,
+)
+def test_sentencepiece_models_encode_as_the_library_does(tmp_path, options):
+    theirs = save_sentencepiece(tmp_path, **options)
+    write_json(tmp_path / "tokenizer_config.json", {"tokenizer_class": "T5Tokenizer", "extra_ids": 0})
+    ours = open_tokenizer(tmp_path)
+    assert (ours.eos_ids, ours.suffix_ids, ours.vocab_size) == ((2,), (2,), theirs.vocab_size())
+    (tmp_path / "saved").mkdir()
+    tokenizer_folder.write(ours, tmp_path / "saved", 16)
+    converted = AutoTokenizer.from_pretrained(tmp_path / "saved")
+    parts = [
+        *" ".join(SENTENCES).split(),
+        " ",
+        " ",
+        "\n",
+        "\u3000",
+        "ｶﾞﾗｽ",
+        "か\u3099",
+        "\uff34he",
+        "<br>",
+        "🦉",
+    ]
+
+    @given(st.lists(st.sampled_from(parts), max_size=12).map("".join))
+    def compare(text):
+        assert ours.encode(text) == theirs.encode(text)
+        assert converted.encode(text, add_special_tokens=False) == theirs.encode(text)
+
+    compare()
+    assert ours.decode(ours.encode(SENTENCES[0])).strip() == SENTENCES[0]
+
+
+def test_a_sentencepiece_model_that_cannot_be_followed(tmp_path):
+    save_sentencepiece(tmp_path)
+    write_json(tmp_path / "tokenizer_config.json", {"tokenizer_class": "CpmTokenizer"})
+    with pytest.raises(gpt2kit.Error, match="CpmTokenizer, whose rules"):
+        open_tokenizer(tmp_path)
+    content = (tmp_path / "spiece.model").read_bytes()
+    for length in (1, 30, 500, len(content) - 1):
+        (tmp_path / "spiece.model").write_bytes(content[:length])
+        with pytest.raises(gpt2kit.Error, match=r"spiece\.model is damaged"):
+            open_tokenizer(tmp_path)
+
+
+def test_a_continuation_gets_no_prefix_space(tmp_path):
+    plain = open_tokenizer(save_tokenizer("whole", tmp_path / "plain"))
+    spaced = open_tokenizer(save_tokenizer("prefix space", tmp_path / "spaced"))
+    save_sentencepiece(tmp_path)
+    pieces = open_tokenizer(tmp_path / "spiece.model")
+    for text in ("the cat", " the cat", "'s", "12 a", ".", ""):
+        assert spaced.encode(text, continues=True) == plain.encode(text)
+        assert pieces.decode(pieces.encode(text, continues=True)) == text
+    assert spaced.encode("the cat") == plain.encode(" the cat")
+
+
+@pytest.mark.parametrize("kind", ["pair with settings", "wordpiece"])
+def test_a_transformers_tokenizer_object(saved, tmp_path, kind):
+    theirs = AutoTokenizer.from_pretrained(save_tokenizer(kind, tmp_path / "tokenizer"))
+    ours = pickle.loads(pickle.dumps(open_checkpoint(saved, tokenizer=theirs).tokenizer))
+    assert ours.add_special_tokens(ours.encode(SENTENCES[1]), 99) == theirs.encode(SENTENCES[1])
+    with pytest.raises(gpt2kit.Error, match="a tokenizer is a size"):
+        open_checkpoint(saved, tokenizer=5)
+
+
+@pytest.mark.parametrize("stored", ["chat_template.jinja", "text", "list"])
+def test_a_chat_template_is_read_and_saved(saved, tmp_path, stored):
+    template = "{% for m in messages %}{{ m.content }} é\n{{ eos_token }}{% endfor %}"
+    save_tokenizer("pair", saved)
+    if stored.endswith(".jinja"):
+        (saved / stored).write_text(template, encoding="utf-8")
+    else:
+        several = [{"name": "tool_use", "template": "x"}, {"name": "default", "template": template}]
+        write_json(
+            saved / "tokenizer_config.json", {"chat_template": template if stored == "text" else several}
+        )
+    assert open_checkpoint(saved).chat_template == template
+    save_checkpoint(open_checkpoint(saved), tmp_path / "out")
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == template

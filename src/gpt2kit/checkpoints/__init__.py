@@ -4,60 +4,77 @@ import os
 import re
 from functools import partial
 from pathlib import Path
+from typing import TypedDict, Unpack
 
 from gpt2kit.checkpoints.checkpoint import Checkpoint
 from gpt2kit.checkpoints.conversion import save_checkpoint
 from gpt2kit.checkpoints.files import read_json
-from gpt2kit.checkpoints.formats import huggingface, state_dicts
-from gpt2kit.checkpoints.sources import REPOSITORIES, LocalFolder, Source, resolve, weights_files
-from gpt2kit.checkpoints.tokenizer_files import open_tokenizer
-from gpt2kit.config import SIZES, GPTConfig
+from gpt2kit.checkpoints.formats import huggingface, llm_c, lora, state_dicts
+from gpt2kit.checkpoints.formats.transformers_config import activation_named
+from gpt2kit.checkpoints.sources import LocalFolder, Source, resolve, weights_files
+from gpt2kit.checkpoints.tokenizer_files import TokenizerLike, open_tokenizer
+from gpt2kit.config import ACTIVATIONS
 from gpt2kit.errors import ArgumentError, CheckpointError, check_integer
 from gpt2kit.tokenizer import Tokenizer
 
-__all__ = ["Checkpoint", "Source", "describe", "open_checkpoint", "save_checkpoint", "use_tokenizer"]
+__all__ = [
+    "Checkpoint",
+    "LoadOptions",
+    "Source",
+    "TokenizerLike",
+    "describe",
+    "open_checkpoint",
+    "open_tokenizer",
+    "save_checkpoint",
+    "use_tokenizer",
+]
 
 # Naming one of these names the model in its folder.
 _SIDE_FILE = re.compile(
-    r"checkpoint|vocab\.bpe|merges\.txt|(.*config|hparams|encoder|vocab|tokenizer|.*\.index)\.json"
+    r"checkpoint|vocab\.bpe|merges\.txt|adapter_model\.\w+"
+    r"|(.*config|hparams|encoder|vocab|tokenizer|.*\.index)\.json"
 )
 
 
-def open_checkpoint(
-    source: Source, *, n_heads: int | None = None, tokenizer: Source | Tokenizer | None = None
-) -> Checkpoint:
-    """A size, Hub id, folder or file. `n_heads` and `tokenizer` supply what some files do not hold."""
-    return use_tokenizer(_open(source, n_heads, need_weights=True), tokenizer)
+class LoadOptions(TypedDict, total=False):
+    """What a model's files may not say, and which of a repository's models is meant.
+
+    Attributes:
+        n_heads: The number of attention heads.
+        activation: "gelu_tanh", "gelu" or "relu", or one of transformers' names for them.
+        tokenizer: A size, Hub id, folder or file, or a tokenizer object, to use in place of the model's own.
+        revision: A branch, tag or commit on the Hub.
+        subfolder: The folder inside the source that holds the model.
+    """
+
+    n_heads: int | None
+    activation: str | None
+    tokenizer: TokenizerLike | None
+    revision: str | None
+    subfolder: str | None
 
 
-def describe(source: Source, *, n_heads: int | None = None) -> Checkpoint:
+def open_checkpoint(source: Source, **options: Unpack[LoadOptions]) -> Checkpoint:
+    """Open a model, downloading it if need be. Its tensors are read when they are asked for.
+
+    Args:
+        source: A size such as "124M", a Hub id, a folder or a file.
+        options: See `LoadOptions`. One that contradicts the model's files is an error.
+    """
+    return _open(source, options, need_weights=True)
+
+
+def describe(source: Source, **options: Unpack[LoadOptions]) -> Checkpoint:
     """As `open_checkpoint`, but no weights are downloaded. Where they are not at hand, `tensors` is empty."""
-    return _open(source, n_heads, need_weights=False)
+    return _open(source, options, need_weights=False)
 
 
-def _open(source: Source, n_heads: int | None, need_weights: bool) -> Checkpoint:
-    if n_heads is not None:
-        check_integer("n_heads", n_heads, 1)
-    place = resolve(source)
-    name = os.fspath(source)
-    if isinstance(place, Path):
-        checkpoint = _open_path(name, place, n_heads, need_weights)
-    elif need_weights or huggingface.has_weights(place):
-        checkpoint = huggingface.read(name, place)
-    else:
-        size = next((size for size in SIZES if REPOSITORIES[size.lower()] == place.name), None)
-        config = GPTConfig.from_size(size) if size else huggingface.read_config(name, place)[0]
-        checkpoint = Checkpoint(name, huggingface.FORMAT, config, {}, partial(open_tokenizer, place))
-    if n_heads not in (None, checkpoint.config.n_heads):
-        raise ArgumentError(f"{name} has {checkpoint.config.n_heads} heads, not {n_heads}: leave n_heads out")
-    return checkpoint
-
-
-def use_tokenizer(checkpoint: Checkpoint, tokenizer: Source | Tokenizer | None) -> Checkpoint:
-    """Give a checkpoint the tokenizer that the user named, if they named one."""
+def use_tokenizer(checkpoint: Checkpoint, tokenizer: TokenizerLike | None) -> Checkpoint:
+    """Give `checkpoint` the tokenizer that the user named, if they named one, and return it."""
     if tokenizer is not None:
-        chosen = tokenizer if isinstance(tokenizer, Tokenizer) else open_tokenizer(tokenizer)
-        checkpoint.load_tokenizer = partial(_itself, chosen)
+        checkpoint.load_tokenizer = partial(_itself, open_tokenizer(tokenizer))
+        for remembered in ("tokenizer", "has_tokenizer"):
+            vars(checkpoint).pop(remembered, None)
     return checkpoint
 
 
@@ -65,35 +82,61 @@ def _itself(tokenizer: Tokenizer) -> Tokenizer:  # a lambda would keep a model f
     return tokenizer
 
 
-def _open_path(name: str, path: Path, n_heads: int | None, need_weights: bool) -> Checkpoint:
+def _open(source: Source, options: LoadOptions, need_weights: bool) -> Checkpoint:
+    if unknown := options.keys() - LoadOptions.__annotations__:
+        raise ArgumentError(
+            f"unknown option {min(unknown)!r}: a model's options are {', '.join(LoadOptions.__annotations__)}"
+        )
+    n_heads = options.get("n_heads")
+    if n_heads is not None:
+        check_integer("n_heads", n_heads, 1)
+    asked = options.get("activation")
+    activation = activation_named(asked)
+    if asked is not None and activation is None:
+        raise ArgumentError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {asked!r}")
+
+    place = resolve(source, options.get("revision"), options.get("subfolder"))
+    name = os.fspath(source)
+    if isinstance(place, Path):
+        checkpoint = _open_path(name, place, n_heads, activation, need_weights)
+    else:
+        checkpoint = huggingface.read(name, place, need_weights=need_weights)
+    config = checkpoint.config
+    if n_heads not in (None, config.n_heads):
+        raise ArgumentError(f"{name} has {config.n_heads} heads, not {n_heads}: leave n_heads out")
+    if activation not in (None, config.activation):
+        raise ArgumentError(f"{name} uses {config.activation}, not {activation}: leave activation out")
+    return use_tokenizer(checkpoint, options.get("tokenizer"))
+
+
+def _open_path(
+    name: str, path: Path, n_heads: int | None, activation: str | None, need_weights: bool
+) -> Checkpoint:
     folder = LocalFolder(path if path.is_dir() else path.parent)
-    has_config = folder.find("config.json") is not None
+    config_file = folder.find("config.json")
     names_folder = path.is_dir() or _SIDE_FILE.fullmatch(path.name)
-    if has_config and names_folder and huggingface.find_weights(folder):
-        return huggingface.read(name, folder)
+    if names_folder and (folder.find(lora.CONFIG_NAME) or (config_file and huggingface.find_weights(folder))):
+        return huggingface.read(name, folder, need_weights=need_weights)
     if (names_folder and any(folder.path.glob("*.index"))) or _is_tensorflow_file(path):
         from gpt2kit.checkpoints.formats import tensorflow
 
         return tensorflow.read(name, folder.path if names_folder else path, n_heads, need_weights)
     if names_folder:
         path = _only_weights_file(name, folder.path)
+    if llm_c.is_llm_c(path):
+        return llm_c.read(name, path)
     # A .pth or ckpt.pt may lie beside the config.json of some other model.
     if (
-        has_config
-        and path.suffix in (".safetensors", ".bin")
-        and _describes_model(folder.path / "config.json")
+        path.suffix in (".safetensors", ".bin", ".pkl")
+        and {"model_type", "n_embd"} & read_json(config_file).keys()
     ):
         is_shard = "-of-" in path.name
         return huggingface.read(name, folder, None if is_shard else path)
-    return state_dicts.read(name, path, n_heads)
+    return state_dicts.read(name, path, n_heads, activation)
 
 
 def _is_tensorflow_file(path: Path) -> bool:
     return path.suffix in (".index", ".meta") or path.suffix.startswith(".data-") or not path.exists()
-
-
-def _describes_model(config: Path) -> bool:
-    return not {"model_type", "n_embd"}.isdisjoint(read_json(config))
 
 
 def _only_weights_file(name: str, folder: Path) -> Path:
@@ -105,6 +148,8 @@ def _only_weights_file(name: str, folder: Path) -> Path:
         raise CheckpointError(f"{name} holds {len(files)} checkpoints ({listed}): give the path of one")
     if (folder / "config.json").is_file():
         huggingface.read_config(name, LocalFolder(folder))  # another kind of model is refused by name
-    inside = next((path for pattern in ("*/*.index", "*/config.json") for path in folder.glob(pattern)), None)
+    inside = next(
+        (path for pattern in ("*/*.index", "*/*config.json") for path in folder.glob(pattern)), None
+    )
     remedy = f"did you mean {inside.parent}?" if inside else "give a folder or file of weights"
     raise CheckpointError(f"{name} holds no model.safetensors, .bin, .pth, .pt or model.ckpt.index: {remedy}")

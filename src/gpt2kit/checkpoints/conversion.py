@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gpt2kit.checkpoints.checkpoint import Checkpoint
 from gpt2kit.checkpoints.formats import gguf, huggingface, state_dicts
-from gpt2kit.checkpoints.sources import LocalFolder
+from gpt2kit.checkpoints.model_folder import check_replaceable, save_model
 from gpt2kit.errors import ArgumentError, CheckpointError
 from gpt2kit.system.atomic import atomic_path, check_destination
 
@@ -24,14 +24,12 @@ def choose_format(destination: str | os.PathLike[str], to: str | None, overwrite
     if to not in _WRITERS:
         raise ArgumentError(f"cannot convert to {to!r}: the formats are {', '.join(_WRITERS)}")
     path = check_destination(destination, overwrite)
-    if path.is_dir() and any(path.iterdir()):
+    if to == "hf" and path.is_file():
+        raise ArgumentError(f"{destination} is a file: name a folder to write")
+    if _is_in_use(path):
         if to != "hf":
             raise ArgumentError(f"{destination} is a folder: name a file to write")
-        if not huggingface.holds_only_a_model(LocalFolder(path)):
-            raise ArgumentError(
-                f"{destination} holds more than a Hugging Face model, and would be replaced whole: "
-                "name a new folder"
-            )
+        check_replaceable(path)
     return to
 
 
@@ -41,12 +39,27 @@ def save_checkpoint(
     to: str | None = None,
     overwrite: bool = False,
 ) -> None:
-    """Write `"hf"`, `"textbook"` or `"gguf"`; by default as the suffix says. A failure leaves nothing."""
+    """Write a model for another program. A failure leaves the destination as it was.
+
+    Args:
+        checkpoint: The model.
+        destination: The folder or file to write.
+        to: "hf", "textbook" or "gguf". By default the destination's suffix decides.
+        overwrite: Whether to replace the file, or the model in the folder. Its other files are kept.
+    """
     writer = _WRITERS[choose_format(destination, to, overwrite)]
+    path = check_destination(destination, overwrite)
     try:
-        with atomic_path(destination, overwrite) as path:
-            writer(checkpoint, path)
+        if _is_in_use(path):
+            save_model(checkpoint, path)
+        else:
+            with atomic_path(destination, overwrite) as staged:
+                writer(checkpoint, staged)
     except OSError as error:
         raise CheckpointError(
             f"cannot write {destination} ({error.strerror or error}): check the folder and its free space"
         ) from None
+
+
+def _is_in_use(path: Path) -> bool:
+    return path.is_dir() and any(path.iterdir())

@@ -1,9 +1,8 @@
 """Opening a model's files, and saying what is wrong with one that is not what its name promises."""
 
-import hashlib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -56,16 +55,6 @@ def read_json(path: Path | None) -> dict[str, Any]:
     return content
 
 
-def file_version(path: Path) -> tuple[object, ...]:
-    """Changes when the file does. The Hub's cache names files by content, which survives copying."""
-    real = path.resolve()
-    if not real.exists():
-        return ()
-    status = real.stat()
-    if "blobs" in real.parts and re.fullmatch(r"[0-9a-f]{64}", real.name):
-        return real.name, status.st_size
-    return str(real), status.st_size, status.st_mtime_ns
-
-
-def fingerprint(files: Iterable[Path], *settings: object) -> str:
-    return hashlib.sha256(ascii([*map(file_version, files), *settings]).encode()).hexdigest()[:32]
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    """Write settings as transformers does."""
+    path.write_bytes(json.dumps(content, indent=2).encode() + b"\n")

@@ -44,7 +44,7 @@ def instantiate(cls: Callable[[GPTConfig], Module], checkpoint: Checkpoint) -> M
         set_parameter(model, name, nn.Parameter(weights))
     if config.tie_head:
         set_parameter(model, "out_head.weight", model.get_parameter("tok_emb.weight"))
-    setattr(model, _ORIGIN, replace(checkpoint, tensors={}, fingerprint=None))
+    setattr(model, _ORIGIN, replace(checkpoint, tensors={}))
     return model.eval()
 
 

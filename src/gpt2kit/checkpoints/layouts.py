@@ -65,14 +65,18 @@ COURSE = Layout("transformer_blocks", {names[0]: names[1] for names in _LAYERS},
 OPENAI = Layout("h", {names[0]: names[2] for names in _LAYERS})
 GGUF = Layout("blk", {names[0]: names[3] for names in _LAYERS})
 
+# What comes before the first block's name: the attribute under which a user's class keeps the model.
+_PREFIX = re.compile(r"(.*?\.)??(?:transformer\.)?(?:h|trf_blocks|transformer_blocks)\.0\.")
 _WRAPPERS = re.compile(r"^((module|model|transformer|_orig_mod)\.)+|(?<=\.)_orig_mod\.")
 # Stored causal masks, and heads that other libraries train beside the language model's.
 _NOT_WEIGHTS = re.compile(r"mask$|\.attn\.(masked_)?bias$|^(multiple_choice_head|v_head)\.")
 # Students' classes may use torch's LayerNorm, or our attention inside the course's blocks.
+# DialoGPT's files have the head one level down.
 _VARIANTS = {
     r"(final_norm|\.norm[12])\.weight$": r"\1.scale",
     r"(final_norm|\.norm[12])\.bias$": r"\1.shift",
     r"\.attention\.out_proj\.": ".attention.out.",
+    r"^lm_head\.decoder\.": "lm_head.",
 }
 
 
@@ -82,6 +86,13 @@ def bare_name(name: str) -> str | None:
     for pattern, replacement in _VARIANTS.items():
         name = re.sub(pattern, replacement, name)
     return None if _NOT_WEIGHTS.search(name) else name
+
+
+def bare_names(names: Collection[str]) -> dict[str, str]:
+    """Each name that is a weight's, with its `bare_name` once any one wrapper's prefix is taken off."""
+    prefix = next((found[1] or "" for found in map(_PREFIX.match, names) if found), "")
+    bare = {name: bare_name(name.removeprefix(prefix)) for name in names}
+    return {name: found for name, found in bare.items() if found}
 
 
 def find_layout(names: Collection[str]) -> Layout | None:

@@ -20,10 +20,20 @@ REPOSITORIES = {
     **dict.fromkeys(("1558m", "gpt2-xl"), f"{_OPENAI}-xl"),
     "distilgpt2": "distilbert/distilgpt2",
 }
-WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".ckpt", ".index")
+WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".ckpt", ".pkl", ".index")
+_NOT_WEIGHTS = ("meta.pkl", "training_args.bin")  # nanoGPT's vocabulary, and a Trainer's settings
+_SUBFOLDER = r"\w[\w.-]*(?:/\w[\w.-]*)*"
+# owner/name@revision/subfolder, as huggingface_hub's file system spells it
+_HUB_ID = re.compile(
+    r"(?P<name>\w[\w.-]{0,95}/\w[\w.-]{0,95})"
+    r"(?:@(?P<revision>refs/\w+/\w+|\w[\w.-]{0,95}))?"
+    rf"(?:/(?P<subfolder>{_SUBFOLDER}))?"
+)
 
 
 class Folder(Protocol):
+    """The files of one model, on this computer or on the Hub."""
+
     def find(self, name: str) -> Path | None:
         """The file of that name, fetched if need be."""
 
@@ -33,6 +43,8 @@ class Folder(Protocol):
 
 @dataclass(frozen=True)
 class LocalFolder:
+    """A Folder on this computer."""
+
     path: Path
 
     def __str__(self) -> str:
@@ -44,13 +56,47 @@ class LocalFolder:
     at_hand = find
 
 
+def is_stock(folder: Folder) -> bool:
+    """Whether this is one of the sizes' repositories, which have GPT-2's tokenizer and special tokens."""
+    return folder in map(HubRepository, REPOSITORIES.values())
+
+
 def weights_files(folder: Path) -> list[Path]:
-    files = (path for path in folder.iterdir() if not path.name.startswith("._"))  # macOS's companions
-    return sorted(path for path in files if path.suffix.lower() in WEIGHTS_SUFFIXES)
+    """The files in a folder whose names suggest weights."""
+    return sorted(
+        path
+        for path in folder.iterdir()
+        if path.suffix.lower() in WEIGHTS_SUFFIXES
+        and path.name not in _NOT_WEIGHTS
+        and not path.name.startswith("._")  # macOS's companions
+    )
 
 
-def resolve(source: Source) -> HubRepository | Path:
-    """Makes no request. A path exists, or is the prefix of a TensorFlow checkpoint."""
+def resolve(
+    source: Source, revision: str | None = None, subfolder: str | None = None
+) -> HubRepository | Path:
+    """Where a size, Hub id, folder or file is. Makes no request.
+
+    Returns:
+        A repository, or a path that exists or is the prefix of a TensorFlow checkpoint.
+    """
+    place = _locate(source)
+    for name, value in (("revision", revision), ("subfolder", subfolder)):
+        if value and not (isinstance(value, str) and re.fullmatch(_SUBFOLDER, value)):
+            raise ArgumentError(f"{name} must be a name such as 'v1' or 'runs/v1', not {value!r}")
+    if isinstance(place, HubRepository):
+        if revision and place.revision not in (None, revision):
+            raise ArgumentError(f"{source} already names a revision: leave revision out")
+        inside = "/".join(filter(None, (place.subfolder, subfolder)))
+        return HubRepository(place.name, revision or place.revision, inside)
+    if revision:
+        raise ArgumentError(
+            f"{source} is on this computer, and only the Hub has revisions: leave revision out"
+        )
+    return _locate(place / subfolder) if subfolder else place
+
+
+def _locate(source: Source) -> HubRepository | Path:
     if not isinstance(source, str | os.PathLike):
         raise ArgumentError(f"a model is a size, Hub id, folder or file, not {type(source).__name__}")
     text = os.fspath(source)
@@ -60,9 +106,10 @@ def resolve(source: Source) -> HubRepository | Path:
         return path if path.is_dir() and weights_files(path) else HubRepository(repository)
     if text and (os.path.exists(path) or os.path.exists(f"{path}.index")):  # noqa: PTH110 (never raises)
         return path
-    if isinstance(source, str) and re.fullmatch(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", text):
-        hub = HubRepository(text)
-        if hub.commit or not (path.parent.is_dir() or path.suffix.lower() in WEIGHTS_SUFFIXES):
+    if isinstance(source, str) and (parts := _HUB_ID.fullmatch(text)):
+        hub = HubRepository(parts["name"], parts["revision"], parts["subfolder"] or "")
+        looks_like_a_path = Path(text.partition("/")[0]).is_dir() or path.suffix.lower() in WEIGHTS_SUFFIXES
+        if hub.commit or not looks_like_a_path:
             return hub
     if isinstance(source, str) and re.fullmatch(r"[\w -]*|[\d.]+\w", text):
         raise ArgumentError(

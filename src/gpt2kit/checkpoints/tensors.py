@@ -1,16 +1,18 @@
 """Tensors as files hold them, under the file's own names, each read only when it is asked for."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2kit.checkpoints.files import file_version
+from gpt2kit.checkpoints.fingerprint import content_hash, file_version
 from gpt2kit.errors import CheckpointError
+from gpt2kit.system.disk_cache import digest, source_digest
 
 Floats = NDArray[np.float32]
 Shape = tuple[int, ...]
@@ -53,6 +55,7 @@ class WeightsFile:
         self.path = path.absolute()
         self.version = file_version(path)
         self.mapping: NDArray[np.uint8] | None = None
+        self._hash: str | None = None
 
     def map(self) -> None:
         """From now on give views of the file. Writing to one changes only this process's copy."""
@@ -67,8 +70,21 @@ class WeightsFile:
 
     def check_unchanged(self) -> None:
         """Raise CheckpointError if the file is not the one that was opened."""
-        if file_version(self.path) != self.version:
+        version = file_version(self.path)
+        if version == self.version:
+            return
+        # A new owner, link or timestamp makes a new version too.
+        if not (version and self._hash and content_hash(self.path, version) == self._hash):
             raise CheckpointError(f"{self.path} has changed since the model was opened: load it again")
+        self.version = version
+
+    def content_hash(self) -> str | None:
+        """A hash of the file as it was when opened. None if it was not there."""
+        if self._hash is None and self.version:
+            found = content_hash(self.path, self.version)
+            self.check_unchanged()
+            self._hash = found
+        return self._hash
 
 
 @dataclass(frozen=True)
@@ -94,6 +110,41 @@ class InFile:
         if self.dtype == "BF16":
             raw = np.left_shift(raw, 16, dtype=np.uint32).view(np.float32)
         return raw.astype(np.float32, copy=False).reshape(stop - start, *self.shape[1:])
+
+
+class LazyTensors(Mapping[str, Floats]):
+    """Reads a tensor each time it is asked for, and keeps none."""
+
+    def __init__(self, readers: dict[str, Callable[[], Floats]], shapes: dict[str, Shape]) -> None:
+        self.readers = readers
+        self.shapes = shapes
+        self._files: Sequence[WeightsFile] = ()
+        self._settings: object = None
+
+    def __getitem__(self, name: str) -> Floats:
+        return self.readers[name]()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.readers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.readers)
+
+    def __len__(self) -> int:
+        return len(self.readers)
+
+    def set_source(self, files: Sequence[WeightsFile], *settings: object) -> None:
+        """Record all that decides the tensors' values: the files, and the settings that they are read by."""
+        self._files = files
+        self._settings = settings
+
+    @cached_property
+    def fingerprint(self) -> str | None:
+        """A hash of the files' content, the settings and the code that reads them. None with no files."""
+        if not self._files:
+            return None
+        hashes = [file.content_hash() for file in self._files]
+        return digest(hashes, self._settings, source_digest("checkpoints/**/*", "config"))
 
 
 def not_floats(path: object, dtype: object) -> CheckpointError:

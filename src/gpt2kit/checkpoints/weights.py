@@ -1,38 +1,17 @@
 """From another program's tensors to GPTModel's, and back."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from gpt2kit.checkpoints.layouts import OPENAI, QKV, Layout, Place, bare_name, find_layout
-from gpt2kit.checkpoints.tensors import Floats, InMemory, Shape, StoredTensor, are_equal
-from gpt2kit.config import SIZES, GPTConfig
-from gpt2kit.errors import ArgumentError, CheckpointError
-
-_HEADS_BY_WIDTH = {width: heads for width, _, heads in SIZES.values()}
-
-
-class LazyTensors(Mapping[str, Floats]):
-    """Reads a tensor each time it is asked for, and keeps none."""
-
-    def __init__(self, readers: dict[str, Callable[[], Floats]], shapes: dict[str, Shape]) -> None:
-        self.readers = readers
-        self.shapes = shapes
-
-    def __getitem__(self, name: str) -> Floats:
-        return self.readers[name]()
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.readers
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.readers)
-
-    def __len__(self) -> int:
-        return len(self.readers)
+from gpt2kit.checkpoints.head_count import usual_head_count
+from gpt2kit.checkpoints.layouts import OPENAI, QKV, Layout, Place, bare_names, find_layout
+from gpt2kit.checkpoints.tensors import Floats, InMemory, LazyTensors, Shape, StoredTensor, are_equal
+from gpt2kit.config import GPTConfig
+from gpt2kit.errors import CheckpointError
 
 
 class Weights:
@@ -47,8 +26,8 @@ class Weights:
     def __init__(self, stored: Mapping[str, StoredTensor], origin: object, may_be_tied: bool = True) -> None:
         self.origin = origin
         self.stored: dict[str, StoredTensor] = {}
-        for name, tensor in stored.items():
-            if (bare := bare_name(name)) and self.stored.setdefault(bare, tensor) is not tensor:
+        for name, bare in bare_names(stored).items():
+            if self.stored.setdefault(bare, stored[name]) is not stored[name]:
                 raise CheckpointError(f"{origin} holds {bare} twice: save one model to a file")
         layout = find_layout(self.stored)
         if layout is None:
@@ -67,32 +46,36 @@ class Weights:
         rows, columns = self._matrix_shape(query.name)
         self.is_in_by_out = query.third is not None and columns > rows
 
+    @property
+    def vocab_size(self) -> int:
+        """The rows of the token embedding."""
+        return self._matrix_shape(self._embedding)[0]
+
     def has(self, name: str) -> bool:
         """Whether the weight that GPTModel calls `name` is stored."""
         return self.layout.name(name) in self.stored
 
     def infer_config(self, n_heads: int | None, **settings: Any) -> GPTConfig:
-        """The config that the tensors' shapes imply. They show neither `n_heads` nor the other `settings`."""
+        """The config that the tensors' shapes imply. They show neither `n_heads` nor the other `settings`.
+
+        With no `n_heads`, one of OpenAI's shapes gets OpenAI's count, which the caller must check.
+        """
         vocab_size, width = self._matrix_shape(self._embedding)
         rows, columns = self._matrix_shape(self.layout.name("trf_blocks.0.ff.layers.0.weight"))
         inner = columns if self.is_in_by_out else rows
-        if n_heads is None and width not in _HEADS_BY_WIDTH:
-            raise ArgumentError(
-                f"{self.origin} does not say how many attention heads it has, and its width of {width} "
-                "is not one of GPT-2's: pass n_heads (--n-heads)"
-            )
         n_layers = self.layout.count_blocks(self.stored)
         biases = (f"trf_blocks.{i}.{layer}.bias" for i in range(n_layers) for layer in QKV)
-        return GPTConfig(
+        config = GPTConfig(
             vocab_size=vocab_size,
             context_length=self._matrix_shape(self.layout.name("pos_emb.weight"))[0],
             emb_dim=width,
-            n_heads=_HEADS_BY_WIDTH[width] if n_heads is None else n_heads,
+            n_heads=1 if n_heads is None else n_heads,
             n_layers=n_layers,
             qkv_bias=any(map(self.has, biases)),
             ff_dim=None if inner == 4 * width else inner,
             **settings,
         )
+        return replace(config, n_heads=usual_head_count(config, self.origin)) if n_heads is None else config
 
     def assemble(self, config: GPTConfig, optional_biases: bool = False) -> tuple[GPTConfig, LazyTensors]:
         """Check every name and shape against `config`. With `optional_biases`, a missing bias is zeros.

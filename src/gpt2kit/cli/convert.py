@@ -8,15 +8,18 @@ from typer import Argument, Option
 from gpt2kit.cli import options
 
 
+@options.expand_groups
 def convert(
     source: Annotated[str, Argument(help="A size (124M, 355M, ...), Hub id, folder or file.")],
     destination: Annotated[str, Argument(help="The folder (hf) or file (textbook, gguf) to write.")],
     to: Annotated[
         str | None, Option(help="hf, textbook or gguf. Default: gguf for .gguf, textbook for .pth, else hf.")
     ] = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace a model that is already there.")] = False,
-    n_heads: options.NHeads = None,
-    tokenizer: options.TokenizerSource = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace the file, or the folder's model.")
+    ] = False,
+    *,
+    loading: options.CheckpointGroup,
     json: options.Json = False,
 ) -> None:
     """Write a model for transformers (hf), the book's GPTModel (textbook) or llama.cpp (gguf).
@@ -31,7 +34,7 @@ def convert(
     from gpt2kit.checkpoints.formats.state_dicts import textbook_config
 
     to = choose_format(destination, to, overwrite)
-    checkpoint = open_checkpoint(source, n_heads=n_heads, tokenizer=tokenizer)
+    checkpoint = open_checkpoint(source, **vars(loading))
     config = checkpoint.config
     save_checkpoint(checkpoint, destination, to, overwrite)
 

@@ -1,19 +1,22 @@
 """gpt2kit info"""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated
 
 from typer import Argument
 
 from gpt2kit.cli import options
+from gpt2kit.config import GPTConfig
 
 
+@options.expand_groups
 def info(
     source: Annotated[str, Argument(help="A size (124M, 355M, ...), Hub id, folder or file.")] = "124M",
-    n_heads: options.NHeads = None,
+    *,
+    loading: options.CheckpointGroup,
     json: options.Json = False,
 ) -> None:
-    """Show a model's format, shape and parameter count, without loading or downloading its weights.
+    """Show a model's format, shape and parameters by part, without downloading its weights.
 
     \b
     gpt2kit info 355M
@@ -21,7 +24,7 @@ def info(
     """
     from gpt2kit.checkpoints import describe
 
-    checkpoint = describe(source, n_heads=n_heads)
+    checkpoint = describe(source, **vars(loading))
     config = checkpoint.config
     if json:
         options.print_json(
@@ -29,9 +32,11 @@ def info(
                 "name": checkpoint.name,
                 "format": checkpoint.format,
                 "n_parameters": config.n_parameters,
+                "parameters_by_part": config.parameters_by_part(),
                 **asdict(config),
                 "ff_dim": config.inner_dim,
                 "labels": checkpoint.labels,
+                "problem_type": checkpoint.problem_type,
                 "template": checkpoint.template,
                 "has_weights": bool(checkpoint.tensors),
             }
@@ -49,9 +54,22 @@ def info(
         "context": f"{config.context_length:,} tokens",
         "vocabulary": f"{config.vocab_size:,} tokens",
         "output head": f"labels {', '.join(map(repr, checkpoint.labels))}" if checkpoint.labels else head,
+        "problem type": checkpoint.problem_type,
         "template": checkpoint.template and repr(checkpoint.template["prompt"]),
         "weights": None if checkpoint.tensors else "not on this computer",
     }
     for name, value in rows.items():
         if value:
             print(f"{name:<14}{value}")
+    print()
+    _print_parts(config)
+
+
+def _print_parts(config: GPTConfig) -> None:
+    total = config.n_parameters
+    for part, count in config.parameters_by_part().items():
+        print(f"{part.replace('_', ' '):<19}{count:>14,}{count / total:>8.1%}")
+    if config.tie_head:
+        untied = replace(config, tie_head=False).n_parameters
+        print("\nThe output head reuses the token embedding.")
+        print(f"Counted twice, as the book's GPTModel has it, that makes {untied:,} parameters.")

@@ -60,6 +60,8 @@ def _check_llama_cpp_can_run(checkpoint: Checkpoint) -> None:
         obstacle = "uses ReLU"
     elif not (tokenizer.is_byte_level and tokenizer.splits_like_gpt2) or tokenizer.eos_id == NO_TOKEN:
         obstacle = "has a tokenizer that does not work as GPT-2's does"
+    elif len(tokenizer.eos_ids) > 2 or len(tokenizer.prefix_ids) > 1:
+        obstacle = "has over two end tokens, or several start tokens"
     if obstacle:
         raise CheckpointError(
             f"{checkpoint.name} {obstacle}, which llama.cpp's GPT-2 cannot run: convert it to hf instead"
@@ -82,7 +84,11 @@ def _add_vocabulary(writer: Any, checkpoint: Checkpoint) -> int:
     writer.add_token_list([tokenizer.backend.id_to_token(i) or f"[unused {i}]" for i in ids])
     writer.add_token_types([added.get(i, TokenType.NORMAL) for i in ids])
     writer.add_token_merges([" ".join(pair) for pair in merges])
-    writer.add_bos_token_id(tokenizer.eos_id)
+    writer.add_bos_token_id(tokenizer.bos_id)
     writer.add_eos_token_id(tokenizer.eos_id)
-    writer.add_add_bos_token(False)
+    if len(tokenizer.eos_ids) > 1:
+        writer.add_eot_token_id(tokenizer.eos_ids[1])  # "end of turn", at which llama.cpp also stops
+    writer.add_add_bos_token(bool(tokenizer.prefix_ids))
+    if tokenizer.chat_template:
+        writer.add_chat_template(tokenizer.chat_template)
     return len(ids)

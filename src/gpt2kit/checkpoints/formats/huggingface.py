@@ -1,63 +1,33 @@
-"""Folders that transformers reads and writes: config.json, weights and a tokenizer."""
+"""Folders of transformers and PEFT: config.json, weights, a tokenizer, perhaps an adapter."""
 
-import json
 import os
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from gpt2kit.checkpoints.checkpoint import Checkpoint, default_labels
-from gpt2kit.checkpoints.files import damaged, fingerprint, read_json
+from gpt2kit.checkpoints.checkpoint import Checkpoint
+from gpt2kit.checkpoints.files import damaged, read_json, write_json
+from gpt2kit.checkpoints.formats import lora, tokenizer_folder, transformers_config
 from gpt2kit.checkpoints.formats.safetensors import write_safetensors
 from gpt2kit.checkpoints.formats.state_dicts import read_tensors
 from gpt2kit.checkpoints.layouts import OPENAI
-from gpt2kit.checkpoints.sources import Folder, LocalFolder
-from gpt2kit.checkpoints.tensors import Floats, StoredTensor
-from gpt2kit.checkpoints.tokenizer_files import (
-    NoTokenizerError,
-    fetch_tokenizer,
-    tokenizer_loader,
-    write_tokenizer,
-)
+from gpt2kit.checkpoints.sources import REPOSITORIES, Folder, is_stock
+from gpt2kit.checkpoints.special_tokens import stated_ids
+from gpt2kit.checkpoints.tensors import LazyTensors, StoredTensor, WeightsFile
+from gpt2kit.checkpoints.tokenizer_files import run_folder, tokenizer_loader
 from gpt2kit.checkpoints.weights import Weights, export
-from gpt2kit.config import GPTConfig
-from gpt2kit.errors import ArgumentError, CheckpointError
-from gpt2kit.tokenizer import NO_TOKEN
+from gpt2kit.config import SIZES, GPTConfig
+from gpt2kit.errors import CheckpointError
+from gpt2kit.tokenizer import NO_TOKEN, Tokenizer
 
-FORMAT = "Hugging Face"
-FORMAT_VERSION = 1  # of the "gpt2kit" object in config.json
 WEIGHTS_NAMES = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-# GPTConfig's name: transformers' name, then its alias
-_KEYS = {
-    "vocab_size": ("vocab_size",),
-    "context_length": ("n_positions", "max_position_embeddings"),
-    "emb_dim": ("n_embd", "hidden_size"),
-    "n_heads": ("n_head", "num_attention_heads"),
-    "n_layers": ("n_layer", "num_hidden_layers"),
-    "drop_rate": ("resid_pdrop",),
-    "tie_head": ("tie_word_embeddings",),
-    "ff_dim": ("n_inner",),
-    "norm_eps": ("layer_norm_epsilon",),
-}
-_ACTIVATIONS = {
-    "gelu_tanh": ("gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate"),
-    "gelu": ("gelu", "gelu_python"),
-    "relu": ("relu",),
-}
-_MODEL_FILE = re.compile(
-    r"(generation_|tokenizer_)?config\.json|(tokenizer|vocab|added_tokens|special_tokens_map)\.json"
-    r"|merges\.txt|(pytorch_)?model.*\.(safetensors|bin)(\.index\.json)?"
-)
-_REFUSED_SWITCHES = ("add_cross_attention", "pruned_heads", "quantization_config")
 
 
 def read_config(name: str, folder: Folder) -> tuple[GPTConfig, dict[str, Any]]:
@@ -65,24 +35,7 @@ def read_config(name: str, folder: Folder) -> tuple[GPTConfig, dict[str, Any]]:
     if not (path := folder.find("config.json")):
         raise CheckpointError(f"{name} has no config.json, so it is not a model that transformers saved")
     settings = read_json(path)
-    if (kind := settings.get("model_type", "gpt2")) != "gpt2":
-        raise CheckpointError(f"{name} is a {kind!r} model, not GPT-2: choose one whose model_type is 'gpt2'")
-    for switch in _REFUSED_SWITCHES:
-        if settings.get(switch):
-            raise CheckpointError(f"{path} sets {switch}, which gpt2kit does not support: use transformers")
-    asked = settings.get("activation_function", "gelu_new")
-    activation = next((ours for ours, theirs in _ACTIVATIONS.items() if asked in theirs), None)
-    if activation is None:
-        raise CheckpointError(
-            f"{path} sets activation_function to {asked!r}: gpt2kit runs only GELU and ReLU"
-        )
-    values = {ours: settings[key] for ours, keys in _KEYS.items() for key in keys if key in settings}
-    if "GPT2ForSequenceClassification" in str(settings.get("architectures")):
-        values["n_labels"] = len(names) if isinstance(names := settings.get("id2label"), dict) else 2
-    try:
-        return GPTConfig(**values, activation=activation), settings
-    except (ArgumentError, TypeError) as error:
-        raise CheckpointError(f"{path} does not describe a model: {error}") from None
+    return transformers_config.to_config(settings, path), settings
 
 
 def find_weights(folder: Folder) -> Path | None:
@@ -94,97 +47,133 @@ def find_weights(folder: Folder) -> Path | None:
 def has_weights(folder: Folder) -> bool:
     """Whether the weights can be read without a request."""
     path = next(filter(None, map(folder.at_hand, WEIGHTS_NAMES)), None)
-    return path is not None and (path.suffix != ".json" or all(map(folder.at_hand, _shard_names(path))))
+    return path is not None and all(map(folder.at_hand, shard_names(path)))
 
 
-def read(name: str, folder: Folder, weights_file: Path | None = None) -> Checkpoint:
-    config, settings = read_config(name, folder)
-    template = _read_template(name, settings)
-    if not has_weights(folder):
-        fetch_tokenizer(folder)  # now, so that whatever is run next needs no network
-    weights_file = weights_file or find_weights(folder)
-    if weights_file is None:
-        raise CheckpointError(f"{name} has no weights: it needs model.safetensors or pytorch_model.bin")
-    files = _shards(weights_file, folder) if weights_file.name.endswith(".index.json") else [weights_file]
-    stored: dict[str, StoredTensor] = {}
-    for file in files:
-        stored |= read_tensors(file)[0]
-    config, tensors = Weights(stored, weights_file, config.tie_head).assemble(config)
-    scales = _query_scales(config, settings)
-    for layer, scale in enumerate(scales):
-        for key in (f"trf_blocks.{layer}.att.W_query.{leaf}" for leaf in ("weight", "bias") if scale != 1):
-            tensors.readers[key] = partial(_scaled, tensors.readers[key], scale)
-    names = settings["id2label"] if isinstance(settings.get("id2label"), dict) else {}
-    return Checkpoint(
-        name,
-        FORMAT,
-        config,
-        tensors,
-        tokenizer_loader(name, config.vocab_size, folder, settings.get("eos_token_id")),
-        fingerprint(files, config, scales),
-        tuple(str(names.get(str(i), label)) for i, label in enumerate(default_labels(config))),
-        template,
-    )
-
-
-def _shard_names(index: Path) -> list[str]:
-    names = read_json(index).get("weight_map")
+def shard_names(weights: Path) -> list[str]:
+    """The files that an index of shards lists; none for a file that is no index."""
+    if not weights.name.endswith(".index.json"):
+        return []
+    names = read_json(weights).get("weight_map")
     if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
-        raise damaged(index, "it has no weight_map")
+        raise damaged(weights, "it has no weight_map")
+    for name in names.values():
+        if Path(name).name != name:
+            raise damaged(weights, f"it lists {name}, which is not beside it")
     return sorted(set(names.values()))
 
 
-def _shards(index: Path, folder: Folder) -> list[Path]:
-    shards = []
-    for name in _shard_names(index):
-        if Path(name).name != name or not (shard := folder.find(name)):
-            raise CheckpointError(f"{index} lists {name}, which is not beside it: download the whole model")
-        shards.append(shard)
-    return shards
+def read(
+    name: str, folder: Folder, weights_file: Path | None = None, need_weights: bool = True
+) -> Checkpoint:
+    """The model in a folder, with the folder's adapter merged in if it has one.
+
+    Args:
+        name: What to call the model.
+        folder: Where its files are.
+        weights_file: The weights to read in place of the usual ones, without any adapter.
+        need_weights: If False, none are downloaded, and `tensors` may be empty.
+    """
+    is_cached = has_weights(folder) or lora.has_weights(folder)
+    if not (is_cached or need_weights) and is_stock(folder):
+        return _describe_size(name, folder)
+    # A cached model makes no request. For any other, all that it may need later is fetched now.
+    look = folder.at_hand if is_cached or is_stock(folder) else folder.find
+    adapter = lora.Adapter(folder) if weights_file is None and look(lora.CONFIG_NAME) else None
+    base = folder
+    if adapter and not (look("config.json") and (has_weights(folder) if is_cached else find_weights(folder))):
+        base = adapter.locate_base()
+    config, settings = read_config(name if base is folder else f"{base}, the base of {name},", base)
+    folders = list(dict.fromkeys((folder, base)))
+    if need_weights:
+        for uncached in (each for each in folders if not (has_weights(each) or lora.has_weights(each))):
+            _fetch_settings(uncached)
+
+    tensors = LazyTensors({}, {})
+    if need_weights or weights_file or (is_cached and has_weights(base)):
+        config, tensors = _read_weights(
+            name, _weights_files(name, base, weights_file), config, settings, adapter
+        )
+    generation_file = next(filter(None, (each.at_hand("generation_config.json") for each in folders)), None)
+    generation_config = transformers_config.read_generation_config(settings, read_json(generation_file))
+    loader = tokenizer_loader(name, config.vocab_size, folders, generation_config, run_folder(folder))
+    kind = "Hugging Face with LoRA" if adapter else "Hugging Face"
+    checkpoint = Checkpoint(name, kind, config, tensors, loader, generation_config=generation_config)
+    checkpoint = transformers_config.with_settings(checkpoint, settings)
+    if transformers_config.predates_special_tokens(settings):
+        checkpoint.load_tokenizer = partial(_adding_no_tokens, loader)
+    return checkpoint
 
 
-def _query_scales(config: GPTConfig, settings: Mapping[str, Any]) -> list[float]:
-    """Two switches only multiply attention's scores, which multiplying the queries does as well."""
-    scale = 1.0 if settings.get("scale_attn_weights", True) else config.head_dim**0.5
-    by_layer = settings.get("scale_attn_by_inverse_layer_idx")
-    return [scale / (layer + 1) if by_layer else scale for layer in range(config.n_layers)]
+def _describe_size(name: str, folder: Folder) -> Checkpoint:
+    """OpenAI's sizes are known without a request."""
+    size = next((size for size in SIZES if REPOSITORIES[size.lower()] == str(folder)), None)
+    config = GPTConfig.from_size(size) if size else read_config(name, folder)[0]
+    return Checkpoint(name, "Hugging Face", config, {}, tokenizer_loader(name, config.vocab_size, [folder]))
 
 
-def _scaled(read_tensor: Callable[[], Floats], scale: float) -> Floats:
-    return read_tensor() * np.float32(scale)
+def _fetch_settings(folder: Folder) -> None:
+    tokenizer_folder.fetch(folder)
+    if not tokenizer_folder.find_vocabulary(folder) and (above := run_folder(folder)):
+        tokenizer_folder.fetch(above)
+    if not is_stock(folder):
+        folder.find("generation_config.json")
 
 
-def _read_template(name: str, settings: Mapping[str, Any]) -> dict[str, str] | None:
-    ours = settings.get("gpt2kit", {})
-    if not isinstance(ours, dict) or ours.get("format_version", FORMAT_VERSION) not in range(
-        FORMAT_VERSION + 1
-    ):
-        raise CheckpointError(f"{name} was saved by a newer gpt2kit: upgrade gpt2kit to open it")
-    template = ours.get("template")
-    if template is not None and not (
-        isinstance(template, dict)
-        and "prompt" in template
-        and all(isinstance(text, str) for text in template.values())
-    ):
-        raise CheckpointError(f"{name} has a template without a 'prompt' text in config.json: correct it")
-    return template
+def _weights_files(name: str, folder: Folder, chosen: Path | None) -> list[WeightsFile]:
+    path = chosen or find_weights(folder)
+    if path is None:
+        raise CheckpointError(f"{name} has no weights: it needs model.safetensors or pytorch_model.bin")
+    files = []
+    for shard_name in shard_names(path):
+        if not (shard := folder.find(shard_name)):
+            raise CheckpointError(
+                f"{path} lists {shard_name}, which is not beside it: download the whole model"
+            )
+        files.append(WeightsFile(shard))
+    return files or [WeightsFile(path)]
 
 
-def write(
-    checkpoint: Checkpoint, folder: str | os.PathLike[str], extra_config: Mapping[str, Any] | None = None
-) -> None:
-    """Fill a folder that transformers opens. `extra_config` is merged into config.json."""
-    config, folder = checkpoint.config, Path(folder)
+def _read_weights(
+    name: str,
+    files: list[WeightsFile],
+    config: GPTConfig,
+    settings: dict[str, Any],
+    adapter: lora.Adapter | None,
+) -> tuple[GPTConfig, LazyTensors]:
+    stored: dict[str, StoredTensor] = {}
+    for file in files:
+        stored |= read_tensors(file)[0]
+    weights = Weights(stored, files[0].path if len(files) == 1 else name, config.tie_head)
+    if adapter:
+        files = [*files, adapter.merge_into(weights, is_tied=config.tie_head)]
+        # An adapter may bring an embedding with rows for new tokens.
+        config = replace(config, vocab_size=weights.vocab_size)
+    config, tensors = weights.assemble(config)
+    factors = transformers_config.scale_queries(tensors, config, settings)
+    tensors.set_source(files, config, factors, adapter and adapter.settings)
+    return config, tensors
+
+
+def _adding_no_tokens(load_tokenizer: Callable[[], Tokenizer]) -> Tokenizer:
+    tokenizer = load_tokenizer()
+    tokenizer.backend.post_processor = None
+    return Tokenizer(
+        tokenizer.backend, special_tokens=tokenizer.special_tokens, chat_template=tokenizer.chat_template
+    )
+
+
+def write(checkpoint: Checkpoint, folder: str | os.PathLike[str]) -> None:
+    """Fill a new folder that transformers opens. `model_folder.save_model` writes into one that is in use."""
+    config = checkpoint.config
+    folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    try:
-        write_tokenizer(checkpoint.tokenizer, folder, config.context_length)
-        eos_id = checkpoint.tokenizer.eos_id
-    except NoTokenizerError:
-        eos_id = NO_TOKEN
-    extra = dict(extra_config or {})
-    ours = {"format_version": FORMAT_VERSION, "template": checkpoint.template, **extra.pop("gpt2kit", {})}
-    settings = _settings(checkpoint, None if eos_id == NO_TOKEN else eos_id) | extra | {"gpt2kit": ours}
-    (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+    if checkpoint.has_tokenizer:
+        tokenizer_folder.write(checkpoint.tokenizer, folder, config.context_length)
+    token_ids = _token_ids(checkpoint)
+    write_json(folder / "config.json", transformers_config.to_settings(checkpoint) | token_ids)
+    if not config.n_labels:
+        write_json(folder / "generation_config.json", {**checkpoint.generation_config, **token_ids})
 
     head = "score.weight" if config.n_labels else "lm_head.weight"
     tensors = export(config, checkpoint.tensors, OPENAI, in_by_out=True)
@@ -196,27 +185,15 @@ def write(
     )
 
 
-def holds_only_a_model(folder: LocalFolder) -> bool:
-    """Whether replacing the folder would lose nothing but the model in it."""
-    return all(path.is_file() and _MODEL_FILE.fullmatch(path.name) for path in folder.path.iterdir())
-
-
-def _settings(checkpoint: Checkpoint, eos_id: int | None) -> dict[str, Any]:
-    config = checkpoint.config
-    settings = {
-        "model_type": "gpt2",
-        "architectures": ["GPT2ForSequenceClassification" if config.n_labels else "GPT2LMHeadModel"],
-        **{keys[0]: getattr(config, ours) for ours, keys in _KEYS.items()},
-        "n_ctx": config.context_length,
-        "embd_pdrop": config.drop_rate,
-        "attn_pdrop": config.drop_rate,
-        "activation_function": _ACTIVATIONS[config.activation][0],
-        "bos_token_id": eos_id,
-        "eos_token_id": eos_id,
+def _token_ids(checkpoint: Checkpoint) -> dict[str, int | list[int] | None]:
+    ends = list(checkpoint.eos_ids)
+    pads = stated_ids(checkpoint.generation_config, "pad_token_id", checkpoint.config.vocab_size)
+    if checkpoint.config.n_labels and checkpoint.tidies_text and checkpoint.has_tokenizer:
+        # transformers reads a label at the last token that is not padding, and gpt2kit trains the very last.
+        tokenizer = checkpoint.tokenizer
+        pads = [pad for pad in (tokenizer.pad_id, *ends) if pad not in (NO_TOKEN, *tokenizer.suffix_ids)]
+    return {
+        "bos_token_id": None if checkpoint.bos_id == NO_TOKEN else checkpoint.bos_id,
+        "eos_token_id": ends[0] if len(ends) == 1 else ends or None,
+        "pad_token_id": pads[0] if pads else None,
     }
-    if config.n_labels:
-        labels = checkpoint.labels or default_labels(config)
-        settings["id2label"] = dict(enumerate(labels))
-        settings["label2id"] = {label: i for i, label in enumerate(labels)}
-        settings["pad_token_id"] = eos_id  # transformers finds a padded text's last token by it
-    return settings

@@ -16,10 +16,11 @@ def is_safetensors(path: Path) -> bool:
     return first_bytes(path)[8:9] == b"{"
 
 
-def read_safetensors(path: Path) -> dict[str, StoredTensor]:
+def read_safetensors(file: WeightsFile) -> dict[str, StoredTensor]:
     """The file's tensors by name. Only the header is read now."""
     from safetensors import SafetensorError, safe_open
 
+    path = file.path
     try:
         # The library checks the header against the file, but cannot give bfloat16 to NumPy.
         with safe_open(path, "numpy"), path.open("rb") as stream:
@@ -27,7 +28,6 @@ def read_safetensors(path: Path) -> dict[str, StoredTensor]:
             header = json.loads(stream.read(length))
     except SafetensorError as error:
         raise damaged(path, error) from None
-    file = WeightsFile(path)
     return {
         name: InFile(file, 8 + length + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
         for name, entry in header.items()

@@ -1,29 +1,39 @@
-"""Single files of named tensors: the book's and the course's .pth, and nanoGPT's ckpt.pt."""
+"""Single files of named tensors, as the book, the course, nanoGPT and Lightning save them."""
 
-from collections.abc import Mapping
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from gpt2kit.checkpoints.checkpoint import Checkpoint, default_labels
-from gpt2kit.checkpoints.files import fingerprint, first_bytes
+from gpt2kit.checkpoints.files import first_bytes
+from gpt2kit.checkpoints.formats import transformers_config
 from gpt2kit.checkpoints.formats.pickles import is_pickle, read_pickle
 from gpt2kit.checkpoints.formats.safetensors import is_safetensors, read_safetensors
-from gpt2kit.checkpoints.layouts import BOOK, COURSE, OPENAI
+from gpt2kit.checkpoints.head_count import check_head_count
+from gpt2kit.checkpoints.layouts import OPENAI
 from gpt2kit.checkpoints.sources import LocalFolder
-from gpt2kit.checkpoints.tensors import StoredTensor
+from gpt2kit.checkpoints.tensors import StoredTensor, WeightsFile
 from gpt2kit.checkpoints.tokenizer_files import tokenizer_loader
 from gpt2kit.checkpoints.weights import Weights
 from gpt2kit.config import GPTConfig
 from gpt2kit.errors import CheckpointError, require_extra
 from gpt2kit.system.memory import require_memory
 
+# Where training scripts keep a model's settings, the most reliable first, and what they call three of them
+_SETTINGS_KEYS = ("model_args", "model_config", "config", "cfg", "hyper_parameters", "hparams", "args")
+_HEADS_KEYS = ("n_head", "n_heads", "num_heads", "num_attention_heads")
+_WIDTH_KEYS = ("n_embd", "emb_dim", "embedding_dim", "hidden_size", "d_model")
+_DROPOUT_KEYS = ("dropout", "drop_rate", "dropout_rate", "resid_pdrop")
 
-def read_tensors(path: Path) -> tuple[dict[str, StoredTensor], Mapping[str, Any]]:
+
+def read_tensors(file: WeightsFile) -> tuple[dict[str, StoredTensor], Mapping[str, Any]]:
     """A safetensors or PyTorch file, whatever it is called: its weights, and what was saved beside them."""
+    path = file.path
     if is_safetensors(path):
-        return read_safetensors(path), {}
+        return read_safetensors(file), {}
     if is_pickle(path):
-        return read_pickle(path)
+        return read_pickle(file)
     if first_bytes(path).startswith(b"GGUF"):
         raise CheckpointError(f"{path} is GGUF, which gpt2kit only writes: give the model it was made from")
     raise CheckpointError(
@@ -31,37 +41,69 @@ def read_tensors(path: Path) -> tuple[dict[str, StoredTensor], Mapping[str, Any]
     )
 
 
-def read(name: str, path: Path, n_heads: int | None) -> Checkpoint:
-    stored, beside = read_tensors(path)
+def read(name: str, path: Path, n_heads: int | None, activation: str | None) -> Checkpoint:
+    """The model in the file `path`. `n_heads` and `activation` are the user's, in case it does not say."""
+    file = WeightsFile(path)
+    stored, beside = read_tensors(file)
     weights = Weights(stored, path)
-    arguments = _saved_settings(beside)
-    settings: dict[str, Any] = {}
+    saved = _saved_settings(beside, weights.infer_config(n_heads=1).emb_dim)
+    has_biases = weights.has("final_norm.shift")
     kind = "state dict"
-    if weights.layout is BOOK or weights.layout is COURSE:
+    if weights.layout is not OPENAI:
         kind = "textbook"
-    elif not weights.is_in_by_out and ("model_args" in beside or not weights.has("final_norm.shift")):
-        kind, settings = "nanoGPT", {"activation": "gelu"}
-    for key in ("dropout", "drop_rate", "dropout_rate"):
-        if key in arguments:
-            settings["drop_rate"] = arguments[key]
-    config = weights.infer_config(
-        arguments.get("n_head", arguments.get("n_heads", n_heads)),
-        tie_head=weights.layout is OPENAI,  # the others always store their head
-        **settings,
+    elif not weights.is_in_by_out and ("model_args" in beside or not has_biases):
+        kind = "nanoGPT"
+
+    n_heads = _first_number(saved, _HEADS_KEYS, n_heads)
+    switches = {
+        "activation": activation or ("gelu" if kind == "nanoGPT" else "gelu_tanh"),
+        "drop_rate": _first_number(saved, _DROPOUT_KEYS, GPTConfig.drop_rate),
+        "tie_head": weights.layout is OPENAI,  # the others always store their head
+    }
+    is_from_transformers = "activation_function" in saved
+    if is_from_transformers:
+        stated = transformers_config.to_config(saved, path)
+        switches |= {"activation": stated.activation, "norm_eps": stated.norm_eps}
+    no_biases = kind == "nanoGPT" and not saved.get("bias", has_biases)
+    config, tensors = weights.assemble(weights.infer_config(n_heads, **switches), optional_biases=no_biases)
+    tensors.set_source([file], config, transformers_config.scale_queries(tensors, config, saved))
+    if n_heads is None:
+        check_head_count(config, tensors, path)
+
+    generation_config = transformers_config.read_generation_config(saved)
+    loader = tokenizer_loader(name, config.vocab_size, (), generation_config, LocalFolder(path.parent))
+    checkpoint = Checkpoint(
+        name,
+        kind,
+        config,
+        tensors,
+        loader,
+        labels=default_labels(config),
+        generation_config=generation_config,
     )
-    no_biases = kind == "nanoGPT" and not arguments.get("bias", weights.has("final_norm.shift"))
-    config, tensors = weights.assemble(config, optional_biases=no_biases)
-    # A tokenizer beside a lone file may be another model's, so it is used only when GPT-2's cannot be.
-    folder = None if config.vocab_size in (50257, 50304) else LocalFolder(path.parent)
-    tokenizer = tokenizer_loader(name, config.vocab_size, folder)
-    return Checkpoint(
-        name, kind, config, tensors, tokenizer, fingerprint([path], config), default_labels(config)
-    )
+    return transformers_config.with_settings(checkpoint, saved) if is_from_transformers else checkpoint
 
 
-def _saved_settings(beside: Mapping[str, Any]) -> Mapping[str, Any]:
-    found = (beside.get(key) for key in ("model_args", "config", "cfg"))
-    return next((settings for settings in found if isinstance(settings, Mapping)), {})
+def _saved_settings(beside: Mapping[str, Any], width: int) -> Mapping[str, Any]:
+    """The settings in a training checkpoint that give a head count, or else the first that it has."""
+    found = [settings for key in _SETTINGS_KEYS for settings in _mappings_in(beside.get(key), depth=3)]
+    # A script's options may hold defaults that a pretrained model then replaced.
+    fitting = [
+        settings for settings in (*found, beside) if _first_number(settings, _WIDTH_KEYS, width) == width
+    ]
+    with_heads = (settings for settings in fitting if _first_number(settings, _HEADS_KEYS, None))
+    return next(with_heads, fitting[0] if fitting else {})
+
+
+def _mappings_in(value: object, depth: int) -> Iterator[Mapping[str, Any]]:
+    if isinstance(value, Mapping) and depth:
+        yield value
+        for inner in value.values():
+            yield from _mappings_in(inner, depth - 1)
+
+
+def _first_number(settings: Mapping[str, Any], keys: tuple[str, ...], default: Any) -> Any:
+    return next((settings[key] for key in keys if isinstance(settings.get(key), int | float)), default)
 
 
 def textbook_config(config: GPTConfig) -> dict[str, Any]:
@@ -84,7 +126,11 @@ def write(checkpoint: Checkpoint, path: Path) -> None:
     require_memory(4 * config.n_parameters, checkpoint.name)
     import torch
 
-    state = {name: torch.from_numpy(tensor.copy(order="C")) for name, tensor in checkpoint.tensors.items()}
+    state: Any = OrderedDict(
+        (name, torch.from_numpy(tensor.copy(order="C"))) for name, tensor in checkpoint.tensors.items()
+    )
+    # torch keeps a dict for each module here, and a strict load ignores what it does not know in them.
+    state._metadata = {"": {**checkpoint.generation_config, **transformers_config.to_settings(checkpoint)}}
     state.setdefault("out_head.weight", state["tok_emb.weight"])
     if config.n_labels:  # the book gives a classifier's head a bias
         state["out_head.bias"] = torch.zeros(config.n_labels)

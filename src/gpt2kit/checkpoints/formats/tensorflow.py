@@ -8,8 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from gpt2kit.checkpoints.checkpoint import Checkpoint
-from gpt2kit.checkpoints.files import damaged, fingerprint, first_bytes, read_json, read_side_file
+from gpt2kit.checkpoints.files import damaged, first_bytes, read_json, read_side_file
 from gpt2kit.checkpoints.formats import tensor_bundle
+from gpt2kit.checkpoints.formats.protobuf import FormatError
+from gpt2kit.checkpoints.head_count import check_head_count
 from gpt2kit.checkpoints.sources import LocalFolder
 from gpt2kit.checkpoints.tensors import FLOAT_TYPES, Floats, InFile, StoredTensor, WeightsFile, not_floats
 from gpt2kit.checkpoints.tokenizer_files import tokenizer_loader
@@ -73,7 +75,7 @@ def _open(
     index_file = Path(f"{prefix}.index")
     try:
         index = tensor_bundle.read_index(read_side_file(index_file, tensor_bundle.LARGEST_INDEX))
-    except tensor_bundle.BadIndexError as error:
+    except FormatError as error:
         raise damaged(index_file, error) from None
     entries = {key: entry for key, entry in index.entries.items() if not _TRAINING_STATE.search(key)}
 
@@ -100,14 +102,11 @@ def _open(
     except ArgumentError as error:
         raise CheckpointError(f"{folder.find('hparams.json')} does not describe a model: {error}") from None
     config, tensors = weights.assemble(config)
-    checkpoint = Checkpoint(
-        name,
-        "TensorFlow",
-        config,
-        tensors if has_weights else {},
-        tokenizer_loader(name, config.vocab_size, folder),
-        fingerprint([index_file, *(file.path for file in files.values())], config),
-    )
+    tensors.set_source([WeightsFile(index_file), *files.values()], config)
+    if has_weights and n_heads is None and "n_head" not in hparams:
+        check_head_count(config, tensors, index_file)
+    loader = tokenizer_loader(name, config.vocab_size, [folder])
+    checkpoint = Checkpoint(name, "TensorFlow", config, tensors if has_weights else {}, loader)
     return checkpoint, weights, list(files.values())
 
 

@@ -1,1 +1,0 @@
-from gpt2kit.checkpoints.formats.pickles import *  # noqa: F403

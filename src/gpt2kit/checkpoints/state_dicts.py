@@ -1,1 +1,0 @@
-from gpt2kit.checkpoints.formats.state_dicts import *  # noqa: F403

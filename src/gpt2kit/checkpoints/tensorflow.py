@@ -1,1 +1,0 @@
-from gpt2kit.checkpoints.formats.tensorflow import *  # noqa: F403

@@ -1,1 +1,0 @@
-from gpt2kit.checkpoints.tokenizer_files import *  # noqa: F403
