@@ -1,1 +1,1 @@
-"""Users' text files and tables."""
+"""Users' text files, tables and token ids."""

@@ -1,22 +1,28 @@
-"""Users' text files, however they were saved."""
+"""Users' text files. Nothing is guessed about their bytes: they decode exactly, or are refused."""
 
+import codecs
 import io
-import math
 import os
 import sys
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
 
-from charset_normalizer import from_bytes
+import webencodings
 
-from gpt2kit.errors import DataError
+from gpt2kit.errors import ArgumentError, DataError
 
 Source = str | os.PathLike[str]
-MAX_BYTES = 2**30  # of what is held whole
-_PIECE = 2**20
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+MAX_BYTES = 2**30  # of a file that is held whole
+_BLOCK_BYTES = 2**20
+
+
+class EncodingError(DataError):
+    """A text file is not in the encoding that it was read with."""
+
+
+class NotTextError(DataError):
+    """A file holds something other than text."""
 
 
 def name_of(source: Source) -> str:
@@ -24,44 +30,92 @@ def name_of(source: Source) -> str:
     return "standard input" if source == "-" else os.fspath(source)
 
 
-def read_text(source: Source) -> str:
-    """A file, or standard input for `-`, with newline line ends and composed accents (NFC).
+def read_text(source: Source, encoding: str | None = None) -> str:
+    """Read a whole text file.
 
-    It may be UTF-8, Windows-1252, or UTF-16 or UTF-32 with a byte-order mark.
+    Args:
+        source: A path, or `-` for standard input.
+        encoding: Any of Python's names for one. Default: UTF-8. A byte-order mark overrules it.
+
+    Returns:
+        The text, with `\\n` for every line end and with composed accents (NFC).
     """
     if Path(source).is_file():
         _check_size(source, Path(source).stat().st_size)
-    return "".join(read_pieces(source))
+    return "".join(read_pieces(source, encoding))
 
 
-def read_pieces(source: Source) -> Iterator[str]:
-    """`read_text`'s result, a million or so characters at a time. Pieces end with a line if they can."""
-    name = name_of(source)
+def read_pieces(source: Source, encoding: str | None = None) -> Iterator[str]:
+    """Read a text file of any size, as `read_text` does, a megabyte or so at a time.
+
+    Yields:
+        Pieces that end with a whole line, where lines are shorter than that.
+    """
+    unfinished = ""
+    for block in _decoded_blocks(source, encoding or "UTF-8"):
+        text = unfinished + block
+        end = text.rfind("\n") + 1 or len(text) - len(block)
+        unfinished = text[end:]
+        if end:
+            yield unicodedata.normalize("NFC", text[:end])
+    if unfinished:
+        yield unicodedata.normalize("NFC", unfinished)
+
+
+def _decoded_blocks(source: Source, encoding: str) -> Iterator[str]:
+    decoder = webencodings.IncrementalDecoder(_look_up(encoding), errors="strict")
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    line = 1
+    for block in _blocks(source):
+        try:
+            text = newlines.decode(decoder.decode(block, final=not block), final=not block)
+        except UnicodeError as error:
+            if b"\0" in block and not decoder.encoding.name.lower().startswith("utf-16"):
+                raise _not_text(source) from None
+            if isinstance(error, UnicodeDecodeError):
+                good, _ = decoder.encoding.codec_info.decode(error.object[: error.start], "replace")
+                line += newlines.decode(good, final=True).count("\n")
+            raise EncodingError(
+                f"{name_of(source)}, line {line}: this is not {decoder.encoding.name} text: correct the "
+                "line, or name the file's encoding (Excel on Windows needs --encoding windows-1252)"
+            ) from None
+        if "\0" in text:
+            raise _not_text(source, line + text.count("\n", 0, text.index("\0")))
+        line += text.count("\n")
+        yield text
+
+
+def _look_up(encoding: str) -> webencodings.Encoding:
     try:
-        with _open(source) as file, io.TextIOWrapper(file, _encoding(file)) as text:
-            while piece := text.read(_PIECE) + text.readline(_PIECE):
-                if "\0" in piece:
-                    raise UnicodeError
-                yield unicodedata.normalize("NFC", piece).removeprefix("\ufeff")
-    except UnicodeError:
-        raise DataError(
-            f"{name} is not plain text (it has NUL bytes, or an unknown or mixed encoding): "
-            "save it as UTF-8 text or CSV"
+        "a".encode(encoding)  # refuses codecs that are not for text, such as hex
+    except (LookupError, TypeError, ValueError):
+        raise ArgumentError(
+            f"unknown encoding {encoding!r}: give a name such as utf-8, windows-1252, cp1251 or gbk"
         ) from None
+    return webencodings.Encoding(encoding, codecs.lookup(encoding))
+
+
+def _blocks(source: Source) -> Iterator[bytes]:
+    """The file's bytes, and then an empty block for its end."""
+    if source != "-" and Path(source).is_dir():
+        raise DataError(f"{name_of(source)} is a folder: name a file in it")
+    try:
+        with _open(source) as file:
+            while block := file.read(_BLOCK_BYTES):
+                yield block
     except OSError as error:
-        raise DataError(f"cannot read {name}: {error.strerror}; check the path") from None
+        raise unreadable(source, error) from None
+    yield b""
 
 
-def _open(source: Source) -> BinaryIO:
-    path = Path(source)
+def _open(source: Source) -> io.BufferedIOBase:
+    """A pipe is read whole, up to the limit, because it may never end."""
     if source == "-":
         data = sys.stdin.buffer.read(MAX_BYTES + 1)
-    elif path.is_dir():
-        raise DataError(f"{path} is a folder: name a file in it")
-    elif path.is_file():
-        return path.open("rb")
+    elif Path(source).is_file():
+        return Path(source).open("rb")
     else:
-        with path.open("rb") as pipe:
+        with Path(source).open("rb") as pipe:
             data = pipe.read(MAX_BYTES + 1)
     _check_size(source, len(data))
     return io.BytesIO(data)
@@ -72,18 +126,12 @@ def _check_size(source: Source, size: int) -> None:
         raise DataError(f"{name_of(source)} is larger than {MAX_BYTES / 2**30:g} GiB: split it into parts")
 
 
-def _encoding(file: BinaryIO) -> str:
-    """The first of the encodings that fits the first piece that is not plain ASCII."""
-    while (sample := file.read(_PIECE) + file.readline()) and sample.isascii():
-        pass
-    file.seek(0)
-    # With chunks of one byte nothing is guessed from letter statistics, which misread even valid UTF-8.
-    match = from_bytes(
-        sample + bytes(-len(sample) % 4 if sample.endswith(b"\n") else 0),  # completes a wide line end
-        cp_isolation=_ENCODINGS,
-        steps=1,
-        chunk_size=1,
-        threshold=math.inf,
-        preemptive_behaviour=False,
-    ).best()
-    return match.encoding if match else "utf_8"
+def _not_text(source: Source, line: int = 1) -> NotTextError:
+    return NotTextError(
+        f"{name_of(source)} is not plain text (NUL bytes, from line {line} on): save it as UTF-8 text or CSV"
+    )
+
+
+def unreadable(source: Source, error: OSError) -> DataError:
+    """The error for a file that the system cannot open."""
+    return DataError(f"cannot read {name_of(source)}: {error.strerror}; check the path")

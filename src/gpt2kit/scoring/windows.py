@@ -63,7 +63,7 @@ def predict(
     done, parts, rows = 0, [], 0
     if progress:
         progress(0, total)
-    for batch in _batches(windows, _CPU_BATCH_TOKENS if engine.device == "cpu" else _GPU_BATCH_TOKENS):
+    for batch in batches(windows, engine):
         runs = [Run(None, window.tokens, len(window.targets)) for window in batch]
         scores = engine.score(runs, [token for window in batch for token in window.targets], top, groups)
         start = 0
@@ -95,7 +95,8 @@ def _cut(passage: Passage, size: int, stride: int, past_end: bool) -> Iterator[t
         yield tokens[-size:], [0]
 
 
-def _batches(windows: Iterator[_Window], budget: int) -> Iterator[list[_Window]]:
+def batches(windows: Iterator[_Window], engine: Engine) -> Iterator[list[_Window]]:
+    budget = _CPU_BATCH_TOKENS if engine.device == "cpu" else _GPU_BATCH_TOKENS
     batch: list[_Window] = []
     held = 0
     for window in windows:

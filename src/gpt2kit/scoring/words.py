@@ -9,9 +9,12 @@ The correction charges each word for its own end instead:
 
 import math
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,7 +23,8 @@ from gpt2kit.errors import ArgumentError
 from gpt2kit.tokenizer import Tokenizer
 
 _SPACE, _BREAK, _END = range(3)  # tokens that start with a space; with other whitespace; end-of-text
-_WORD = re.compile(r"\S+")
+WORD = re.compile(r"\S+")
+_SPACE_AND_WORD = re.compile(r"(\s*)(\S+)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +64,7 @@ def score_words(
     """
     given = len(tokens) - len(logprobs)
     pieces = [tokenizer.token_bytes(token) for token in tokens]
-    matches, stops = list(_WORD.finditer(text)), _word_stops(pieces)
+    matches, stops = list(WORD.finditer(text)), _word_stops(pieces)
     if len(matches) != len(stops):
         raise ArgumentError(
             "this model's tokenizer does not keep the text's spaces, so it has no word scores"
@@ -105,3 +109,33 @@ def _word_stops(pieces: list[bytes]) -> list[int]:
 
 def _log(probability: float) -> float:
     return math.log(max(probability, 1e-300))
+
+
+class WordSpan(NamedTuple):
+    """A word: `text[start:end]`, whose bytes are in `tokens[token_start:token_end]`."""
+
+    text: str
+    start: int
+    end: int
+    token_start: int
+    token_end: int
+
+
+def word_spans(tokenizer: Tokenizer, text: str, tokens: Sequence[int]) -> list[WordSpan]:
+    """The whitespace-separated words of a text, and where they lie in the `tokens` that spell it."""
+    pieces = [tokenizer.token_bytes(token) for token in tokens]
+    spelled = b"".join(pieces).decode(errors="surrogateescape")
+    spellings = _SPACE_AND_WORD.findall(spelled.rstrip())
+    matches = list(WORD.finditer(text))
+    if len(matches) != len(spellings):
+        raise ArgumentError("this model's tokenizer does not keep the text's spaces, so it has no words")
+    token_ends = list(accumulate(map(len, pieces)))  # in bytes, as is `offset`
+    spans = []
+    offset = 0
+    for match, (space, word) in zip(matches, spellings, strict=True):
+        offset += len(space.encode())
+        token_start = bisect_right(token_ends, offset)
+        offset += len(word.encode(errors="surrogateescape"))
+        token_end = bisect_left(token_ends, offset) + 1
+        spans.append(WordSpan(match[0], match.start(), match.end(), token_start, token_end))
+    return spans

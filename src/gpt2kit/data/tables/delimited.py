@@ -1,172 +1,131 @@
-"""CSV and TSV, as spreadsheets save them and as people type them."""
+"""CSV and TSV: finding the separator, and cutting the text into cells by CSV's rules."""
 
 import csv
 import io
 import re
-from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from itertools import islice
-from typing import NamedTuple
+from typing import Any
 
-from gpt2kit.data.tables.table import Row, Table, fold, line_error
+from gpt2kit.data.tables.grid import GridRow, find_header, find_start, from_grid
+from gpt2kit.data.tables.table import Table, line_error
+from gpt2kit.errors import DataError
 
-_SEPARATORS = "\t;,|"  # of two that fit equally well, the first is the less likely to be punctuation
-_ONE_COLUMN = "\x1f"  # a separator that no text has
+_SEPARATORS = ",;\t|"
+_ONE_COLUMN = "\0"  # a separator that no text has
 _SAMPLE_ROWS = 200
-_MOST_TITLES = 20
+_SAMPLE_CHARACTERS = 2**20
 _EXCEL_HINT = re.compile(r"sep=(.)\n")
-_NUMBER = re.compile(r"[-+]?[\d.,]*\d")
 
 csv.field_size_limit(2**31 - 1)  # a cell may hold a whole document
 
 
-class _Record(NamedTuple):
-    line: int
-    cells: list[str]
-
-    @property
-    def filled(self) -> int:
-        return sum(map(bool, self.cells))
-
-
-def parse_delimited(name: str, text: str, expected: Collection[str]) -> Table:
-    names = {fold(column) for column in expected if not column.strip().isdigit()}
+def parse_delimited(name: str, text: str, names: Collection[str], header: bool | None) -> Table:
+    """The table in a file's text. `names` and `header` are as for `from_grid`."""
     if hint := _EXCEL_HINT.match(text):
-        separator, text = hint[1], text[hint.end() - 1 :]
+        separator = hint[1]
+        text = text[hint.end() - 1 :]  # its line end stays, so that lines keep their numbers
     else:
-        separator = _choose_separator(text, names)
-    records = [record for record in _split(name, text, separator) if record.filled]
-    if not records:
+        separator = _choose_separator(name, text, names)
+    rows = _split(name, text, separator, _has_spaced_header(text, separator, names))
+    if not rows:
         return Table(name, [], [])
-
-    start = _named_header(records, names)
-    has_header = start is not None
-    if start is None:
-        start = _count_titles(records)
-        has_header = _looks_like_header(records[start], records[start + 1 :])
-    skipped = [record.line for record in records[:start]]
-    header, body = (records[start].cells, records[start + 1 :]) if has_header else ([], records[start:])
-    skipped += [record.line for record in body if len(header) > 1 and record.cells == header]
-    body = [record for record in body if len(header) < 2 or record.cells != header]
-
-    width = len(header) or _usual_width(body)
-    for line, cells in body:
-        if any(cells[width:]):
-            raise line_error(
-                name,
-                line,
-                f"{len(cells)} cells where the table has {width} columns: "
-                f"put double quotes around a text that holds {separator!r}",
-            )
-    columns = _name_columns(header or [""] * width, body)
-    rows = [
-        Row(number, line, {column: cells[place] for place, column in columns.items() if place < len(cells)})
-        for number, (line, cells) in enumerate(body, 1)
-    ]
-    return Table(name, list(columns.values()), rows, has_header, tuple(skipped))
+    _check_widths(name, rows, separator, names)
+    table = from_grid(name, rows, names, header, "line")
+    if separator == "\t":
+        # A quotation that opens in one row of an unquoted file and closes in a later one looks just the same.
+        doubtful = [row.line for row in rows if any("\t" in cell and "\n" in cell for cell in row.cells)]
+        table.note_lines("read {rows} with tabs and line breaks inside quotes, by CSV's rules", doubtful)
+    return table
 
 
-def _choose_separator(text: str, names: set[str]) -> str:
-    """The one that shows an expected header, and cuts the most rows into the same number of cells."""
+def _choose_separator(name: str, text: str, names: Collection[str]) -> str:
+    """The one that shows an expected header, or else cuts the most rows into as many cells as the first."""
+    samples = {separator: _sample(text, separator) for separator in _SEPARATORS}
+    headers = {
+        separator: rows[index]
+        for separator, rows in samples.items()
+        if (index := find_header(rows, names)) is not None
+    }
+    if headers:
+        best = min(headers, key=lambda separator: (headers[separator].line, -len(headers[separator].cells)))
+        return best if len(headers[best].cells) > 1 else _ONE_COLUMN
 
-    def merit(separator: str) -> tuple[bool, float]:
-        reader = csv.reader(io.StringIO(text[: 2**20]), delimiter=separator, skipinitialspace=True)
-        sample = [_record(line, cells) for line, cells in enumerate(islice(reader, _SAMPLE_ROWS))]
-        sample = [record for record in sample if record.filled]
-        header = _named_header(sample, names)
-        width = _usual_width(sample) if header is None else len(sample[header].cells)
-        if width < 2:
-            return header is not None and separator == _ONE_COLUMN, 0.5 * (separator == _ONE_COLUMN)
-        rows = sample[_count_titles(sample) if header is None else header :]
-        return header is not None, sum(len(record.cells) == width for record in rows) / len(rows)
+    shares = {separator: _share_of_even_rows(rows) for separator, rows in samples.items()}
+    if max(shares.values()) <= 0.5:
+        return _ONE_COLUMN
+    fitting = [separator for separator, share in shares.items() if share == max(shares.values())]
+    fitting = [separator for separator in fitting if _follows_quoting_rules(text, separator)] or fitting
+    if "\t" in fitting and name.lower().endswith(".tsv"):
+        return "\t"
+    if len(fitting) > 1:
+        raise DataError(
+            f"cannot tell whether {fitting[0]!r} or {fitting[1]!r} separates the columns of {name}: "
+            "add a header with a column called text, or a first line such as sep=;"
+        )
+    return fitting[0]
 
-    return max(_SEPARATORS + _ONE_COLUMN, key=merit)
+
+def _sample(text: str, separator: str) -> list[GridRow]:
+    """The first rows, read leniently: a wrong separator makes good quoting look bad."""
+    rows = _rows("", text[:_SAMPLE_CHARACTERS], delimiter=separator, skipinitialspace=True)
+    return list(islice(rows, _SAMPLE_ROWS))
 
 
-def _split(name: str, text: str, separator: str) -> list[_Record]:
-    """Quotes follow CSV's rules. Files with tabs or one column often have none, and then quotes are text."""
-    quoting_is_optional = separator in ("\t", _ONE_COLUMN)
-    lines = text.split("\n")
-    reader = csv.reader(
-        (f"{row}\n" for row in lines), delimiter=separator, skipinitialspace=True, strict=True
+def _share_of_even_rows(rows: list[GridRow]) -> float:
+    """How many rows have the commonest number of cells above one."""
+    widths = [len(row.cells) for row in rows[find_start(rows, ()) :]]
+    return max((widths.count(width) / len(widths) for width in set(widths) - {1}), default=0)
+
+
+def _has_spaced_header(text: str, separator: str, names: Collection[str]) -> bool:
+    """Whether the file was typed with a space after each separator, as `text, label`."""
+    rows = _sample(text, separator)
+    if (index := find_header(rows, names)) is None:
+        return False
+    line = text[:_SAMPLE_CHARACTERS].split("\n")[rows[index].line - 1]
+    return line.count(f"{separator} ") == line.count(separator) > 0
+
+
+def _follows_quoting_rules(text: str, separator: str) -> bool:
+    """Whether every quote encloses a whole cell, or is doubled inside such a cell (RFC 4180)."""
+    other = f"[^{re.escape(separator)}\n]"
+    return '"' not in re.sub(f'"(?<!{other}")[^"]*(?:""[^"]*)*"(?!{other})', "", text)
+
+
+def _split(name: str, text: str, separator: str, is_spaced: bool) -> list[GridRow]:
+    """Files with tabs or one column are often written without quoting. Their quotes are then text."""
+    is_unquoted = separator in ("\t", _ONE_COLUMN) and not _follows_quoting_rules(text, separator)
+    quoting = csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL
+    return list(
+        _rows(name, text, delimiter=separator, quoting=quoting, skipinitialspace=is_spaced, strict=True)
     )
-    records, line = [], 1
+
+
+def _rows(name: str, text: str, **dialect: Any) -> Iterator[GridRow]:
+    reader = csv.reader(io.StringIO(text), **dialect)
+    line = 1
     try:
         for cells in reader:
-            if separator == "\t" and _are_whole_rows(lines[line - 1 : reader.line_num], len(cells)):
-                raise csv.Error  # a stray quote has swallowed them
-            records.append(_record(line, cells))
+            if any(map(str.strip, cells)):
+                yield GridRow(line, cells)
             line = reader.line_num + 1
     except csv.Error:
-        if not quoting_is_optional:
+        message = 'a quoted cell does not end with its quote: close it, and write "" for one inside'
+        raise line_error(name, line, message) from None
+
+
+def _check_widths(name: str, rows: list[GridRow], separator: str, names: Collection[str]) -> None:
+    """Rows may be short only under a named header. Without one, even rows are what shows the separator."""
+    first, *rest = rows[find_start(rows, names) :]
+    width = len(first.cells)
+    fewest = width if find_header(rows, names) is None else 1
+    for row in rest:
+        if len(row.cells) < fewest or row.has_values_past(width):
+            count = f"{len(row.cells)} cells" if len(row.cells) > 1 else "1 cell"
             raise line_error(
-                name, line, 'a quoted cell does not end with its quote: close it, and write "" for one inside'
-            ) from None
-        return [_record(line, row.split(separator)) for line, row in enumerate(lines, 1)]
-    return records
-
-
-def _are_whole_rows(lines: list[str], width: int) -> bool:
-    """Whether the several lines of one quoted row would each do as a row."""
-    return len(lines) > 1 and width > 1 and all(line.count("\t") == width - 1 for line in lines if line)
-
-
-def _record(line: int, cells: list[str]) -> _Record:
-    return _Record(line, [cell.strip() for cell in cells])
-
-
-def _usual_width(records: list[_Record]) -> int:
-    counts = Counter(len(record.cells) for record in records)
-    return max(counts, key=lambda width: (counts[width], width), default=0)
-
-
-def _named_header(records: list[_Record], names: set[str]) -> int | None:
-    """The first row with an expected name, if the rows above it are narrower or set apart, as titles are."""
-    for index, record in enumerate(records[: _MOST_TITLES + 1]):
-        if names.intersection(map(fold, record.cells)) and (
-            all(above.filled < record.filled for above in records[:index])
-            or record.line > records[index - 1].line + 1
-        ):
-            return index
-    return None
-
-
-def _count_titles(records: list[_Record]) -> int:
-    """Leading rows that have one cell, or that are narrower than the table and set apart from it."""
-    usual = Counter(record.filled for record in reversed(records[:_SAMPLE_ROWS])).most_common(1)[0][0]
-    titles = 0
-    for index, record in enumerate(records[: min(_MOST_TITLES, len(records) - 1)]):
-        if record.filled >= usual:
-            break
-        if (record.filled == 1 and titles == index) or records[index + 1].line > record.line + 1:
-            titles = index + 1
-    return titles
-
-
-def _looks_like_header(first: _Record, rest: list[_Record]) -> bool:
-    """Names are unlike what stands below them: not numbers, not among a column's labels, not sentences."""
-    rest = [record for record in rest if record.cells != first.cells]
-    stands_out = False
-    for place, cell in enumerate(first.cells):
-        below = [fold(cells[place]) for _, cells in rest if place < len(cells) and cells[place]]
-        if not cell or not below:
-            continue
-        if _NUMBER.fullmatch(cell) or fold(cell) in below:
-            return False
-        stands_out |= all(map(_NUMBER.fullmatch, below)) or 10 * len(set(below)) <= len(below)
-    return stands_out or not any(
-        len(cell.split()) > 3 or cell.endswith((".", "!", "?")) for cell in first.cells
-    )
-
-
-def _name_columns(header: list[str], body: list[_Record]) -> dict[int, str]:
-    """Distinct names by place, for the columns that have a name or a value."""
-    used = {place for _, cells in body for place, cell in enumerate(cells) if cell}
-    columns: dict[str, int] = {}
-    for place, cell in enumerate(header):
-        if cell or place in used:
-            name = cell or str(len(columns) + 1)
-            while name in columns:
-                name = f"{name}_{place + 1}"
-            columns[name] = place
-    return {place: name for name, place in columns.items()}
+                name,
+                row.line,
+                f"{count} where line {first.line} has {width}: give every row the same columns, "
+                f"and put double quotes around a text that holds {separator!r}",
+            )

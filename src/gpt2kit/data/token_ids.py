@@ -1,0 +1,45 @@
+"""Token ids, as users pass them: a list, an array or a tensor."""
+
+from collections.abc import Sequence
+from numbers import Number
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt2kit.errors import ArgumentError
+
+TokenIds = Sequence[int] | NDArray[np.integer]
+
+
+def is_token_ids(value: Any) -> bool:
+    """Whether a value is the ids of one text, as against a string or a list of texts."""
+    if getattr(value, "ndim", None) == 1:
+        value = value[:1].tolist()
+    return isinstance(value, list | tuple | range) and len(value) > 0 and isinstance(value[0], Number)
+
+
+def as_token_ids(ids: Any, vocab_size: int) -> NDArray[np.integer]:
+    """Check one text's token ids.
+
+    Args:
+        ids: A flat list, array or tensor.
+        vocab_size: Every id must be below this.
+
+    Returns:
+        The ids as an array. One that is already an array is not copied, so a mapped file stays on disk.
+    """
+    if not isinstance(ids, np.ndarray) or ids.dtype == object:
+        items = ids.tolist() if hasattr(ids, "tolist") else ids
+        for kind in set(map(type, items)):
+            if kind is bool or not issubclass(kind, int | np.integer):
+                raise ArgumentError(f"token ids must be whole numbers, not {kind.__name__}")
+        ids = np.array(items, dtype=None if len(items) else np.int64)
+    elif ids.ndim != 1 or ids.dtype.kind not in "iu":
+        raise ArgumentError(f"token ids must be a flat list of whole numbers, not {ids.dtype} {ids.shape}")
+    for extreme in (ids.min(initial=0), ids.max(initial=0)):
+        if not 0 <= extreme < vocab_size:
+            raise ArgumentError(
+                f"token id {extreme} is outside the model's vocabulary of 0 to {vocab_size - 1}"
+            )
+    return ids
