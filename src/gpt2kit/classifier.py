@@ -7,6 +7,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Unpack, cast, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpt2kit.checkpoints import Checkpoint, LoadOptions, Source, open_checkpoint
 from gpt2kit.checkpoints.special_tokens import stated_ids
@@ -53,9 +54,7 @@ class Classifier:
         self.config = checkpoint.config
         self.tokenizer = checkpoint.tokenizer
         self.labels = checkpoint.labels
-        self.problem_type = checkpoint.problem_type or "single_label_classification"
-        if len(self.labels) == 1 and self.problem_type != "regression":
-            self.problem_type = "multi_label_classification"  # the softmax of one output is always 1
+        self.problem_type = problem_type_of(checkpoint)
 
     @overload
     def predict(self, texts: str) -> Prediction: ...  # type: ignore[overload-overlap]
@@ -103,15 +102,30 @@ class Classifier:
         return tokens
 
     def _prediction(self, logits: Floats, truncated: bool) -> Prediction:
-        scores = logits.astype(np.float64)
-        label = self.labels[scores.argmax()]
+        scores = label_scores(logits, self.checkpoint)
+        label = self.labels[logits.argmax()]
         labels: tuple[str, ...] = (label,)
-        if self.problem_type == "single_label_classification":
-            scores = np.exp(scores - np.logaddexp.reduce(scores))  # softmax
-        elif self.problem_type == "multi_label_classification":
-            scores = np.exp(-np.logaddexp(0, -scores))  # sigmoid
+        if self.problem_type == "multi_label_classification":
             labels = tuple(self.labels[i] for i in np.flatnonzero(scores > 0.5))
         return Prediction(label, dict(zip(self.labels, scores.tolist(), strict=True)), truncated, labels)
+
+
+def problem_type_of(checkpoint: Checkpoint) -> str:
+    """How transformers' pipeline reads a classifier's outputs, whether or not its files say."""
+    if checkpoint.config.n_labels == 1 and checkpoint.problem_type != "regression":
+        return "multi_label_classification"  # the softmax of one output would always be 1
+    return checkpoint.problem_type or "single_label_classification"
+
+
+def label_scores(logits: Floats, checkpoint: Checkpoint) -> NDArray[np.float64]:
+    """A classifier's scores for `logits` of shape [..., labels]. See `Prediction.probabilities`."""
+    scores = logits.astype(np.float64)
+    problem_type = problem_type_of(checkpoint)
+    if problem_type == "single_label_classification":
+        return np.exp(scores - np.logaddexp.reduce(scores, axis=-1, keepdims=True))  # softmax
+    if problem_type == "multi_label_classification":
+        return np.exp(-np.logaddexp(0, -scores))  # sigmoid
+    return scores
 
 
 def load_classifier(

@@ -8,7 +8,7 @@ import pytest
 import torch
 from checkpoints.foreign import as_linear_layers, logits, randomised
 from checkpoints.tokenizer_kinds import KINDS, SENTENCES, save_tokenizer, write_json
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from support import tiny_oracle
 from transformers import (
@@ -73,7 +73,7 @@ def greedy(model, prompt, count):
     return output[0, len(prompt) or 1 :].tolist()
 
 
-@settings(max_examples=5)
+@settings(max_examples=5, phases=[Phase.generate])  # shrinking saves a model at every step
 @given(config=switches, layout=layouts, text=texts, seed=st.integers(0, 99), end_at=st.integers(0, 5))
 def test_language_models(tokenizer_files, tmp_path_factory, config, layout, text, seed, end_at):
     tokenizer_folder, tokenizer, vocab_size = tokenizer_files
@@ -112,7 +112,7 @@ HEADS = [
 ]
 
 
-@settings(max_examples=5)
+@settings(max_examples=5, phases=[Phase.generate])  # shrinking saves a model at every step
 @given(
     config=switches, layout=layouts, text=texts, head=st.sampled_from(HEADS), ending=st.sampled_from(WORDS)
 )
@@ -190,11 +190,17 @@ def test_gpt2s_tokenizer_is_not_used_against_the_files(gpt2_sized, tmp_path, nam
     ("vocab_size", "is_gpt2s"), [(50257, True), (50304, True), (50260, False), (51200, False)]
 )
 def test_only_gpt2s_size_gets_its_tokenizer(tmp_path, vocab_size, is_gpt2s):
-    save_tokenizer("pair", tmp_path)  # of another size, so another model's
-    tiny_oracle(n_embd=3, n_layer=1, vocab_size=vocab_size).save_pretrained(tmp_path / "checkpoint-1")
-    checkpoint = open_checkpoint(tmp_path / "checkpoint-1")
+    tiny_oracle(n_embd=3, n_layer=1, vocab_size=vocab_size).save_pretrained(tmp_path)
+    checkpoint = open_checkpoint(tmp_path)
     assert checkpoint.has_tokenizer == is_gpt2s
     assert not is_gpt2s or checkpoint.tokenizer.encode("Fine.") == [34389, 13]
+
+
+@pytest.mark.parametrize(("vocab_size", "fits"), [(320, True), (384, True), (500, False), (50257, False)])
+def test_a_tokenizer_beside_a_lone_file_is_used_only_if_it_fits(tmp_path, vocab_size, fits):
+    save_tokenizer("pair", tmp_path)
+    torch.save(tiny_oracle(n_embd=3, n_layer=1, vocab_size=vocab_size).state_dict(), tmp_path / "model.pt")
+    assert open_checkpoint(tmp_path / "model.pt", n_heads=3).has_tokenizer == fits
 
 
 def test_a_model_with_no_tokenizer_generates_from_ids(oracle, saved):

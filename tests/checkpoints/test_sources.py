@@ -13,6 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from checkpoints.foreign import assert_same_logits
 from huggingface_hub import constants
+from peft import LoraConfig, get_peft_model
 from support import tiny_oracle
 
 import gpt2kit
@@ -145,6 +146,18 @@ def test_a_revision_and_a_subfolder(hub, oracle):
         open_checkpoint(hub.folder, revision="v1")
     with pytest.raises(gpt2kit.Error, match="subfolder must be a name"):
         open_checkpoint("someone/tiny", subfolder="../else")
+
+
+@pytest.mark.parametrize("beside_base", [False, True])
+def test_an_adapter_on_the_hub(hub, oracle, beside_base):
+    model = get_peft_model(oracle, LoraConfig(init_lora_weights=False, fan_in_fan_out=True))
+    model.peft_config["default"].base_model_name_or_path = "someone/tiny"
+    model.save_pretrained(hub.folder if beside_base else hub.folder / "lora", save_embedding_layers=False)
+    source = "someone/tiny" if beside_base else "someone/tiny/lora"
+    assert_same_logits(source, model.eval())
+    hub.requests.clear()
+    assert open_checkpoint(source).tokenizer.encode("Fine.") == [34389, 13]
+    assert hub.requests == []
 
 
 def test_a_model_that_transformers_cached_as_gpt2(hub, oracle, tmp_path):

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -59,6 +60,21 @@ class LocalFolder:
 def is_stock(folder: Folder) -> bool:
     """Whether this is one of the sizes' repositories, which have GPT-2's tokenizer and special tokens."""
     return folder in map(HubRepository, REPOSITORIES.values())
+
+
+def find_first(folder: Folder, names: Sequence[str]) -> Path | None:
+    """The first of several files that a folder has. One that is cached is preferred to any download."""
+    found = (look(name) for look in (folder.at_hand, folder.find) for name in names)
+    return next(filter(None, found), None)
+
+
+def run_folder(folder: Folder) -> Folder | None:
+    """The folder above a Trainer's checkpoint or a repository's subfolder, which may hold its tokenizer."""
+    if isinstance(folder, HubRepository):
+        return HubRepository(folder.name, folder.revision) if folder.subfolder else None
+    path = Path(str(folder))
+    is_checkpoint = path.name.startswith("checkpoint-") or folder.at_hand("trainer_state.json")
+    return LocalFolder(path.parent) if is_checkpoint else None
 
 
 def weights_files(folder: Path) -> list[Path]:

@@ -118,8 +118,8 @@ class LazyTensors(Mapping[str, Floats]):
     def __init__(self, readers: dict[str, Callable[[], Floats]], shapes: dict[str, Shape]) -> None:
         self.readers = readers
         self.shapes = shapes
-        self._files: Sequence[WeightsFile] = ()
-        self._settings: object = None
+        self._files: list[WeightsFile] = []
+        self._settings: list[object] = []
 
     def __getitem__(self, name: str) -> Floats:
         return self.readers[name]()
@@ -133,10 +133,10 @@ class LazyTensors(Mapping[str, Floats]):
     def __len__(self) -> int:
         return len(self.readers)
 
-    def set_source(self, files: Sequence[WeightsFile], *settings: object) -> None:
-        """Record all that decides the tensors' values: the files, and the settings that they are read by."""
-        self._files = files
-        self._settings = settings
+    def depend_on(self, files: Sequence[WeightsFile] = (), settings: Sequence[object] = ()) -> None:
+        """Record what decides the tensors' values: files, and the settings that they are read by."""
+        self._files += files
+        self._settings += settings
 
     @cached_property
     def fingerprint(self) -> str | None:

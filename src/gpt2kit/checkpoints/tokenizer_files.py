@@ -1,8 +1,8 @@
 """Finding the tokenizer that a user names, or the one that belongs to a model."""
 
 import copy
+import math
 import os
-import re
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -104,24 +104,12 @@ def tokenizer_loader(
     Args:
         name: What to call the model in errors.
         vocab_size: The model's.
-        folders: The model's own folder; for an adapter, then its base's.
+        folders: Those that belong to the model: its own, then a training run's or an adapter's base's.
         generation_config: The ids that the model's config files give its special tokens.
-        nearby: A folder whose tokenizer may be another model's. It stands in for that of the first of
-            `folders` only if its size is this model's.
+        nearby: The folder of a lone file. A tokenizer there may be another model's, so its size must fit.
     """
     owner = next(filter(find_vocabulary, folders), None)
-    if folders and owner is folders[0]:
-        nearby = None
     return partial(_load, name, vocab_size, folders, generation_config or {}, nearby, owner)
-
-
-def run_folder(folder: Folder) -> Folder | None:
-    """The folder above a Trainer's checkpoint or a repository's subfolder, which may hold its tokenizer."""
-    if isinstance(folder, HubRepository):
-        return HubRepository(folder.name, folder.revision) if folder.subfolder else None
-    path = Path(str(folder))
-    is_checkpoint = re.fullmatch(r"checkpoint-.+", path.name) or folder.at_hand("trainer_state.json")
-    return LocalFolder(path.parent) if is_checkpoint else None
 
 
 def _load(
@@ -132,10 +120,6 @@ def _load(
     nearby: Folder | None,
     owner: Folder | None,
 ) -> Tokenizer:
-    # Files that are no tokenizer at all are not this model's either.
-    with suppress(NoTokenizerError):
-        if nearby and (tokenizer := tokenizer_folder.read(nearby)) and _fits(tokenizer, vocab_size):
-            return tokenizer
     if owner and not find_vocabulary(owner):
         raise CheckpointError(
             f"{owner} no longer holds the model's tokenizer: put it back, or pass tokenizer"
@@ -143,7 +127,14 @@ def _load(
     for folder in [owner] if owner else folders:
         if tokenizer := tokenizer_folder.read(folder):
             return tokenizer
-    if objection := _objection_to_gpt2s(vocab_size, folders, generation_config):
+    objection = _objection_to_gpt2s(vocab_size, folders, generation_config)
+    with suppress(NoTokenizerError):  # a vocab.txt that is no tokenizer at all says nothing
+        if nearby and (tokenizer := tokenizer_folder.read(nearby)):
+            if _fits(tokenizer, vocab_size):
+                return tokenizer
+            if tokenizer.backend.id_to_token(DEFAULT_ID) != END_OF_TEXT:
+                objection = objection or "the one beside it, which has another size,"
+    if objection:
         raise NoTokenizerError(
             f"{name} has no tokenizer, and {objection} is not GPT-2's: pass tokenizer "
             "(--tokenizer), as a tokenizer.json, nanoGPT's meta.pkl, a folder or a Hub id"
@@ -153,7 +144,7 @@ def _load(
 
 def _fits(tokenizer: Tokenizer, vocab_size: int) -> bool:
     """Trainers round a vocabulary up, and people add a padding token without giving the model a row."""
-    rounded_up = (-(-tokenizer.vocab_size // step) * step for step in (8, 16, 32, 64, 128))
+    rounded_up = (math.ceil(tokenizer.vocab_size / step) * step for step in (8, 16, 32, 64, 128))
     return vocab_size in (tokenizer.vocab_size, tokenizer.vocab_size - 1, *rounded_up)
 
 

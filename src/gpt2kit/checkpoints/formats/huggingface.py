@@ -13,10 +13,10 @@ from gpt2kit.checkpoints.formats import lora, tokenizer_folder, transformers_con
 from gpt2kit.checkpoints.formats.safetensors import write_safetensors
 from gpt2kit.checkpoints.formats.state_dicts import read_tensors
 from gpt2kit.checkpoints.layouts import OPENAI
-from gpt2kit.checkpoints.sources import REPOSITORIES, Folder, is_stock
+from gpt2kit.checkpoints.sources import REPOSITORIES, Folder, find_first, is_stock, run_folder
 from gpt2kit.checkpoints.special_tokens import stated_ids
-from gpt2kit.checkpoints.tensors import LazyTensors, StoredTensor, WeightsFile
-from gpt2kit.checkpoints.tokenizer_files import run_folder, tokenizer_loader
+from gpt2kit.checkpoints.tensors import Floats, LazyTensors, StoredTensor, WeightsFile
+from gpt2kit.checkpoints.tokenizer_files import tokenizer_loader
 from gpt2kit.checkpoints.weights import Weights, export
 from gpt2kit.config import SIZES, GPTConfig
 from gpt2kit.errors import CheckpointError
@@ -28,6 +28,7 @@ WEIGHTS_NAMES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+_GENERATION_CONFIG = "generation_config.json"
 
 
 def read_config(name: str, folder: Folder) -> tuple[GPTConfig, dict[str, Any]]:
@@ -39,9 +40,8 @@ def read_config(name: str, folder: Folder) -> tuple[GPTConfig, dict[str, Any]]:
 
 
 def find_weights(folder: Folder) -> Path | None:
-    """The weights file, or the index of its shards. One that is cached is preferred to any download."""
-    looks = (folder.at_hand, folder.find)
-    return next((path for look in looks for name in WEIGHTS_NAMES if (path := look(name))), None)
+    """The weights file, or the index of its shards."""
+    return find_first(folder, WEIGHTS_NAMES)
 
 
 def has_weights(folder: Folder) -> bool:
@@ -74,35 +74,45 @@ def read(
         weights_file: The weights to read in place of the usual ones, without any adapter.
         need_weights: If False, none are downloaded, and `tensors` may be empty.
     """
-    is_cached = has_weights(folder) or lora.has_weights(folder)
-    if not (is_cached or need_weights) and is_stock(folder):
+    if is_stock(folder) and not (need_weights or has_weights(folder)):
         return _describe_size(name, folder)
-    # A cached model makes no request. For any other, all that it may need later is fetched now.
-    look = folder.at_hand if is_cached or is_stock(folder) else folder.find
-    adapter = lora.Adapter(folder) if weights_file is None and look(lora.CONFIG_NAME) else None
-    base = folder
-    if adapter and not (look("config.json") and (has_weights(folder) if is_cached else find_weights(folder))):
-        base = adapter.locate_base()
+    adapter, base = (None, folder) if weights_file else _adapter_and_base(folder)
     config, settings = read_config(name if base is folder else f"{base}, the base of {name},", base)
-    folders = list(dict.fromkeys((folder, base)))
-    if need_weights:
-        for uncached in (each for each in folders if not (has_weights(each) or lora.has_weights(each))):
-            _fetch_settings(uncached)
+    folders = list(dict.fromkeys(filter(None, (folder, run_folder(folder), base))))
+    is_cached = has_weights(base) and (adapter is None or lora.has_weights(folder))
+    if need_weights and not is_cached:
+        _fetch_side_files(folders)  # now, because a model whose weights are cached makes no request
 
     tensors = LazyTensors({}, {})
-    if need_weights or weights_file or (is_cached and has_weights(base)):
-        config, tensors = _read_weights(
-            name, _weights_files(name, base, weights_file), config, settings, adapter
-        )
-    generation_file = next(filter(None, (each.at_hand("generation_config.json") for each in folders)), None)
+    if need_weights or is_cached or weights_file:
+        files = _weights_files(name, base, weights_file)
+        config, tensors = _read_weights(name, files, config, settings, adapter)
+    generation_file = folder.at_hand(_GENERATION_CONFIG) or base.at_hand(_GENERATION_CONFIG)
     generation_config = transformers_config.read_generation_config(settings, read_json(generation_file))
-    loader = tokenizer_loader(name, config.vocab_size, folders, generation_config, run_folder(folder))
+    loader = tokenizer_loader(name, config.vocab_size, folders, generation_config)
     kind = "Hugging Face with LoRA" if adapter else "Hugging Face"
     checkpoint = Checkpoint(name, kind, config, tensors, loader, generation_config=generation_config)
     checkpoint = transformers_config.with_settings(checkpoint, settings)
+
     if transformers_config.predates_special_tokens(settings):
         checkpoint.load_tokenizer = partial(_adding_no_tokens, loader)
+    if tensors and config.n_labels and not checkpoint.tidies_text:
+        owner = next(filter(tokenizer_folder.find_vocabulary, folders), folder)
+        if tokenizer_folder.gives_token_types(owner):
+            _add_token_type(tensors)
     return checkpoint
+
+
+def _adapter_and_base(folder: Folder) -> tuple[lora.Adapter | None, Folder]:
+    """The folder's adapter, if it has one, and the folder of the whole model."""
+    if has_weights(folder) or is_stock(folder):
+        return (lora.Adapter(folder) if folder.at_hand(lora.CONFIG_NAME) else None), folder
+    if not folder.find(lora.CONFIG_NAME):
+        return None, folder
+    adapter = lora.Adapter(folder)
+    # The adapter's weights are fetched last, so with those cached there is no base left to ask for here.
+    is_beside_base = not lora.has_weights(folder) and folder.find("config.json") and find_weights(folder)
+    return adapter, folder if is_beside_base else adapter.locate_base()
 
 
 def _describe_size(name: str, folder: Folder) -> Checkpoint:
@@ -112,12 +122,14 @@ def _describe_size(name: str, folder: Folder) -> Checkpoint:
     return Checkpoint(name, "Hugging Face", config, {}, tokenizer_loader(name, config.vocab_size, [folder]))
 
 
-def _fetch_settings(folder: Folder) -> None:
-    tokenizer_folder.fetch(folder)
-    if not tokenizer_folder.find_vocabulary(folder) and (above := run_folder(folder)):
-        tokenizer_folder.fetch(above)
-    if not is_stock(folder):
-        folder.find("generation_config.json")
+def _fetch_side_files(folders: list[Folder]) -> None:
+    for folder in folders:
+        if not (is_stock(folder) or has_weights(folder)):
+            folder.find(_GENERATION_CONFIG)
+    for folder in folders:
+        tokenizer_folder.fetch(folder)
+        if tokenizer_folder.find_vocabulary(folder):
+            return
 
 
 def _weights_files(name: str, folder: Folder, chosen: Path | None) -> list[WeightsFile]:
@@ -151,8 +163,24 @@ def _read_weights(
         config = replace(config, vocab_size=weights.vocab_size)
     config, tensors = weights.assemble(config)
     factors = transformers_config.scale_queries(tensors, config, settings)
-    tensors.set_source(files, config, factors, adapter and adapter.settings)
+    tensors.depend_on(files, [config, factors, adapter and adapter.settings])
     return config, tensors
+
+
+def _add_token_type(tensors: LazyTensors) -> None:
+    """transformers trains and runs a classifier with its tokenizer's `token_type_ids`, which are zeros.
+
+    GPT-2 looks those up among its tokens, and so adds token 0's embedding at every position.
+    """
+    read_positions = tensors.readers["pos_emb.weight"]
+    tensors.readers["pos_emb.weight"] = partial(
+        _plus_token_0, read_positions, tensors.readers["tok_emb.weight"]
+    )
+    tensors.depend_on(settings=["token type 0"])
+
+
+def _plus_token_0(read_positions: Callable[[], Floats], read_tokens: Callable[[], Floats]) -> Floats:
+    return read_positions() + read_tokens()[0]
 
 
 def _adding_no_tokens(load_tokenizer: Callable[[], Tokenizer]) -> Tokenizer:
@@ -173,7 +201,7 @@ def write(checkpoint: Checkpoint, folder: str | os.PathLike[str]) -> None:
     token_ids = _token_ids(checkpoint)
     write_json(folder / "config.json", transformers_config.to_settings(checkpoint) | token_ids)
     if not config.n_labels:
-        write_json(folder / "generation_config.json", {**checkpoint.generation_config, **token_ids})
+        write_json(folder / _GENERATION_CONFIG, {**checkpoint.generation_config, **token_ids})
 
     head = "score.weight" if config.n_labels else "lm_head.weight"
     tensors = export(config, checkpoint.tensors, OPENAI, in_by_out=True)

@@ -57,7 +57,7 @@ def read(name: str, path: Path) -> Checkpoint:
     if offset != size:
         raise damaged(path, f"its {size:,} bytes are not what its header describes")
     config, tensors = Weights(stored, path).assemble(config)
-    tensors.set_source([file], config)
+    tensors.depend_on([file], [config])
     loader = tokenizer_loader(name, vocab_size, nearby=LocalFolder(path.parent))
     return Checkpoint(name, "llm.c", config, tensors, loader)
 

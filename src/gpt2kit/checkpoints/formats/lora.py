@@ -9,7 +9,7 @@ import numpy as np
 from gpt2kit.checkpoints.files import read_json
 from gpt2kit.checkpoints.formats.state_dicts import read_tensors
 from gpt2kit.checkpoints.layouts import bare_name
-from gpt2kit.checkpoints.sources import Folder, LocalFolder, resolve
+from gpt2kit.checkpoints.sources import Folder, LocalFolder, find_first, resolve
 from gpt2kit.checkpoints.tensors import ALL_ROWS, Floats, InMemory, Shape, StoredTensor, WeightsFile
 from gpt2kit.checkpoints.weights import Weights
 from gpt2kit.errors import CheckpointError, Error
@@ -83,15 +83,12 @@ class Adapter:
 
     def locate_base(self) -> Folder:
         """The folder of the model that the adapter was trained on."""
-        name = self.settings.get("base_model_name_or_path") or ""
-        # A relative path starts where the training ran, which is here, or most often above the adapter.
-        starts = self.folder.path.parents[:2] if isinstance(self.folder, LocalFolder) else ()
-        nearby = [start / name for start in starts if name and isinstance(name, str)]
-        candidates = [
-            path for path in (Path(str(name)), *nearby) if name and (path / "config.json").is_file()
-        ]
+        name = str(self.settings.get("base_model_name_or_path") or "")
+        # A relative path starts where the training ran: here, or else most often above the adapter.
+        starts = [Path(), *self.folder.path.parents[:2]] if isinstance(self.folder, LocalFolder) else []
+        paths = [start / name for start in starts if name and (start / name / "config.json").is_file()]
         try:
-            place = resolve(candidates[0]) if candidates else resolve(name, self.settings.get("revision"))
+            place = resolve(paths[0]) if paths else resolve(name, self.settings.get("revision"))
         except Error:
             raise CheckpointError(
                 f"{self.folder} is an adapter for {name!r}, which cannot be found: put that model's files "
@@ -104,8 +101,7 @@ class Adapter:
 
     def merge_into(self, weights: Weights, is_tied: bool) -> WeightsFile:
         """Change the base's stored tensors, whose head `is_tied` or not. Returns the adapter's file."""
-        looks = (self.folder.at_hand, self.folder.find)
-        path = next((path for look in looks for name in WEIGHTS_NAMES if (path := look(name))), None)
+        path = find_first(self.folder, WEIGHTS_NAMES)
         if path is None:
             raise CheckpointError(
                 f"{self.folder} has no weights for its adapter: it needs {WEIGHTS_NAMES[0]}"
@@ -115,6 +111,7 @@ class Adapter:
         if is_tied and _EMBEDDING in stored:
             stored.setdefault(_HEAD, stored[_EMBEDDING])  # a change to either one sets them apart
 
+        copied_modules = ("score", *map(str, self.settings.get("modules_to_save") or ()))
         updates: dict[str, dict[str, StoredTensor]] = {}
         for name, tensor in read_tensors(file)[0].items():
             name = name.removeprefix("base_model.model.").replace(".base_layer.", ".")
@@ -122,9 +119,10 @@ class Adapter:
                 updates.setdefault(part[1], {})[part[2]] = tensor
             elif bare := _stored_name(name):
                 # modules_to_save trains a copy. Any other whole tensor is loaded into the base's own.
-                is_copy = bare.partition(".")[0] in str(self.settings.get("modules_to_save"))
-                is_shared = is_tied and bare in (_EMBEDDING, _HEAD) and not (is_copy or "score" in name)
-                stored |= dict.fromkeys((_EMBEDDING, _HEAD) if is_shared else (bare,), tensor)
+                is_copy = name.rpartition(".")[0].endswith(copied_modules)
+                if is_tied and bare in (_EMBEDDING, _HEAD) and not is_copy:
+                    stored[_EMBEDDING] = stored[_HEAD] = tensor
+                stored[bare] = tensor
         for module, parts in updates.items():
             try:
                 self._merge_module(weights, module, parts)

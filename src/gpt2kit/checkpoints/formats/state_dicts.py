@@ -66,7 +66,8 @@ def read(name: str, path: Path, n_heads: int | None, activation: str | None) -> 
         switches |= {"activation": stated.activation, "norm_eps": stated.norm_eps}
     no_biases = kind == "nanoGPT" and not saved.get("bias", has_biases)
     config, tensors = weights.assemble(weights.infer_config(n_heads, **switches), optional_biases=no_biases)
-    tensors.set_source([file], config, transformers_config.scale_queries(tensors, config, saved))
+    factors = transformers_config.scale_queries(tensors, config, saved)
+    tensors.depend_on([file], [config, factors])
     if n_heads is None:
         check_head_count(config, tensors, path)
 

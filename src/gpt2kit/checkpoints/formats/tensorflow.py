@@ -102,7 +102,7 @@ def _open(
     except ArgumentError as error:
         raise CheckpointError(f"{folder.find('hparams.json')} does not describe a model: {error}") from None
     config, tensors = weights.assemble(config)
-    tensors.set_source([WeightsFile(index_file), *files.values()], config)
+    tensors.depend_on([WeightsFile(index_file), *files.values()], [config])
     if has_weights and n_heads is None and "n_head" not in hparams:
         check_head_count(config, tensors, index_file)
     loader = tokenizer_loader(name, config.vocab_size, [folder])

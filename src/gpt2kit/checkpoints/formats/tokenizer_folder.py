@@ -65,8 +65,8 @@ def fetch(folder: Folder) -> None:
         for name in SETTINGS_FILES:
             folder.find(name)
         vocabulary = next(filter(None, map(folder.find, VOCABULARY_READERS)), None)
-    if vocabulary and vocabulary.name == "vocab.json":
-        folder.find("merges.txt")
+    if vocabulary and vocabulary.name in vocabularies.MERGES_FILES:
+        folder.find(vocabularies.MERGES_FILES[vocabulary.name])
 
 
 def read(folder: Folder, vocabulary: Path | None = None) -> Tokenizer | None:
@@ -126,6 +126,14 @@ def configure(backend: tokenizers.Tokenizer, settings: Mapping[str, Any], is_who
         after = roles.get("eos_token") if settings.get("add_eos_token", kind == "T5Tokenizer") else None
         _put_around_texts(backend, before, after)
     return Tokenizer(backend, special_tokens=roles, chat_template=_chat_template(settings))
+
+
+def gives_token_types(folder: Folder) -> bool:
+    """Whether transformers' tokenizer for this folder gives a model `token_type_ids`, as BERT's does."""
+    settings = read_settings(folder)
+    if "model_input_names" in settings:
+        return "token_type_ids" in str(settings["model_input_names"])
+    return str(settings.get("tokenizer_class")).startswith("Bert")
 
 
 def named_tokens(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -232,5 +240,6 @@ def write(tokenizer: Tokenizer, folder: Path, context_length: int) -> None:
         "tokenizer_class": "GPT2Tokenizer" if is_gpt2 else "PreTrainedTokenizerFast",
         "model_max_length": context_length,
         "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],  # see `gives_token_types`
     }
     write_json(folder / "tokenizer_config.json", settings | roles)

@@ -11,6 +11,8 @@ from gpt2kit.checkpoints.files import damaged, first_bytes, read_side_file
 from gpt2kit.errors import CheckpointError
 from gpt2kit.tokenizer import character_backend
 
+MERGES_FILES = {"vocab.json": "merges.txt", "encoder.json": "vocab.bpe"}  # transformers' names, then OpenAI's
+
 
 def read_tokenizer_json(path: Path) -> tokenizers.Tokenizer:
     """The library's own format, which holds the rules that split text as well."""
@@ -22,8 +24,8 @@ def read_tokenizer_json(path: Path) -> tokenizers.Tokenizer:
 
 
 def read_byte_level_bpe(vocabulary: Path) -> tokenizers.Tokenizer:
-    """GPT-2's pair of files: vocab.json with merges.txt, which OpenAI calls encoder.json and vocab.bpe."""
-    merges = vocabulary.with_name("vocab.bpe" if vocabulary.name == "encoder.json" else "merges.txt")
+    """GPT-2's pair of files: the tokens' ids, and beside them the merges."""
+    merges = vocabulary.with_name(MERGES_FILES[vocabulary.name])
     first_bytes(vocabulary)
     first_bytes(merges)
     try:
