@@ -4,7 +4,6 @@ import ctypes
 import math
 import mmap
 import sys
-from types import SimpleNamespace
 
 import numba
 import numpy as np
@@ -15,15 +14,14 @@ from hypothesis import strategies as st
 
 from gpt2kit.checkpoints import Checkpoint
 from gpt2kit.config import GPTConfig
-from gpt2kit.engines.cpu import kv_cache, program, quantization, runner
+from gpt2kit.engines.cpu import kv_cache, packing, program, runner
 from gpt2kit.engines.cpu.engine import CpuEngine
 from gpt2kit.engines.protocol import Run, SamplingParams
-from gpt2kit.kernels import elementwise, isa, microkernel, sampling, simd, top_k
+from gpt2kit.kernels import elementwise, isa, microkernel, quantize_weights, sampling, simd, top_k
 from gpt2kit.kernels.gemm import dense_panel, gemm
 from gpt2kit.kernels.intrinsics import floats, ints
 from gpt2kit.kernels.quantize import Activations, quantize_row
 from gpt2kit.kernels.records import Rows
-from gpt2kit.system import disk_cache
 
 seeds = st.integers(0, 2**32 - 1)
 
@@ -50,7 +48,7 @@ def shortlist(values, count, keep, positions, scratch):
 
 @numba.njit
 def quantize(format, x, columns, out, scale, total):
-    quantize_row(floats(x), columns, Activations(format, Rows(out, 0), scale, total), 0, x)
+    quantize_row(floats(x), columns, Activations(format, Rows(out, 0), scale, total, 0), 0, x)
 
 
 def hadamard(size):
@@ -77,29 +75,68 @@ def test_float_products(rows, lines, half, seed):
     np.testing.assert_array_equal(out[-1:], product(kind, x[-1:], panel, start[-1:]))
 
 
-@given(
-    rows=st.integers(1, 20),
-    lines=st.integers(1, 70),
-    nibbles=st.booleans(),
-    extreme=st.booleans(),
-    seed=seeds,
-)
-def test_byte_products_are_exact(rows, lines, nibbles, extreme, seed):
-    random, depth = np.random.default_rng(seed), lines * (8 if nibbles else 4)
+@given(rows=st.integers(1, 20), lines=st.integers(1, 70), extreme=st.booleans(), seed=seeds)
+def test_byte_products_are_exact(rows, lines, extreme, seed):
+    random = np.random.default_rng(seed)
     levels = [-127, 127] if extreme else range(-127, 128)
-    x, weights = random.choice(levels, (rows, depth)), random.choice(levels, (64, depth))
+    x, weights = random.choice(levels, (rows, 4 * lines)), random.choice(levels, (64, 4 * lines))
     if isa.WEIGHT_ZERO:  # as large as `quantize.py` lets a pair be
         x[:, 1::2] = x[:, 1::2].clip(-128 - x[:, ::2], 128 - x[:, ::2])
-    if nibbles:
-        weights, _ = quantization.round_to_int4(weights * random.choice(np.float32([1, 9]), weights.shape))
-    stored = weights.astype(np.int8).view(np.uint32)
-    if nibbles:
-        stored = stored[:, ::2] & 0xF0F0F0F0 | (stored[:, 1::2] & 0xF0F0F0F0) >> 4
     x, start = x + isa.ACTIVATION_ZERO, random.integers(1000, size=(rows, 64), dtype=np.int32)
     out = product(
-        microkernel.INT4 if nibbles else microkernel.INT8, x.astype(np.uint8), stored.T.copy(), start
+        microkernel.INT8, x.astype(np.uint8), weights.astype(np.int8).view(np.uint32).T.copy(), start
     )
-    np.testing.assert_array_equal(out, start + x @ (weights.astype(int) + isa.WEIGHT_ZERO).T)
+    np.testing.assert_array_equal(out, start + x @ (weights + isa.WEIGHT_ZERO).T)
+
+
+def quantized(format, weights):
+    """[64, inputs] as one panel."""
+    inputs = weights.shape[1]
+    return quantize_weights.quantize_weights(format, weights.T[None], np.zeros(inputs), np.ones(inputs), 1)
+
+
+def int4_levels(panel):
+    """Each byte of a word stands for an input, and so does each byte of the word shifted by four bits."""
+    words = panel.T.astype(np.uint32)
+    return np.stack([words, words << np.uint32(4)], -1).copy().view(np.int8).reshape(64, -1).astype(int)
+
+
+@given(rows=st.integers(1, 20), inputs=st.sampled_from([64, 192]), seed=seeds)
+def test_four_bit_products_are_exact(rows, inputs, seed):
+    random = np.random.default_rng(seed)
+    (panel,), _, sums = quantized(microkernel.INT4, random.standard_normal((64, inputs)) ** 3)
+    x, levels = random.integers(-63, 64, (rows, inputs)) + isa.ACTIVATION_ZERO, int4_levels(panel)
+    out = product(microkernel.INT4, x.astype(np.uint8), panel, np.zeros((rows, 64), np.int32))
+    np.testing.assert_array_equal(out, x @ (levels + isa.WEIGHT_ZERO).T)
+    np.testing.assert_array_equal(sums, levels.sum(1))
+
+
+@given(
+    rows=st.integers(1, 14),
+    inputs=st.sampled_from([64, 768, 6400]),
+    size=st.sampled_from([1e-25, 1, 1e25]),
+    kind=st.sampled_from(["normal", "equal", "spike", "signs"]),
+    seed=seeds,
+)
+def test_sixteen_bit_products_cannot_overflow(rows, inputs, size, kind, seed):
+    random = np.random.default_rng(seed)
+    weights = {
+        "normal": random.standard_normal((64, inputs)),
+        "equal": np.ones((64, inputs)),
+        "spike": np.eye(64, inputs),
+        "signs": random.choice([-1.0, 1.0], (64, inputs)),
+    }[kind]
+    (panel,), column_scales, _ = quantized(microkernel.INT16, weights)
+    exact = (weights[:rows] * size).astype(np.float32)  # the worst case: each row lies along a column
+    x, scales = np.empty((rows, inputs), np.int16), np.empty(rows, np.float32)
+    for row, values in enumerate(exact.copy()):
+        quantize(
+            microkernel.INT16, values.ctypes.data, inputs, x[row].ctypes.data, scales[row:].ctypes.data, 0
+        )
+    sums = product(microkernel.INT16, x, panel, np.zeros((rows, 64), np.int32))
+    np.testing.assert_array_equal(sums, x.astype(int) @ panel.T.copy().view(np.int16).astype(int).T)
+    expected = exact @ weights.T
+    np.testing.assert_allclose(sums * scales[:, None] * column_scales, expected, atol=2e-3 * expected.max())
 
 
 @given(columns=st.sampled_from([64, 768]), spikes=st.integers(0, 3), seed=seeds)
@@ -122,8 +159,9 @@ def test_quantized_rows_are_near_their_rotation_and_cannot_saturate(columns, spi
 
 def test_four_bit_weights_lose_little_more_than_the_best_even_levels():
     weights = np.random.default_rng(0).standard_normal((64, 768), np.float32)
-    levels, scales = quantization.round_to_int4(weights)
-    assert np.square(levels * scales[:, None] - weights).mean() < 1.1 * 0.01154  # Max (1960), table II
+    (panel,), scales, _ = quantized(microkernel.INT4, weights)
+    restored = (int4_levels(panel) * scales[:, None]).reshape(-1, 64) @ hadamard(64)
+    assert np.square(restored.reshape(64, -1) - weights).mean() < 1.1 * 0.01154  # Max (1960), table II
 
 
 def test_functions_of_a_vector():
@@ -210,13 +248,12 @@ def test_the_whole_model_is_right_and_stays_inside_its_arrays(heads, head_dim, v
     checkpoint, tokens = random_checkpoint(config), [(i * 7 - 1) % vocabulary for i in range(window)]
     expected = numpy_logits(checkpoint, tokens)
     with pytest.MonkeyPatch.context() as patch:
-        for module in (disk_cache, program, sampling):
+        for module in (packing, program, quantize_weights, sampling):
             patch.setattr(module, "aligned_zeros", lambda *a: fenced_zeros(*a, at_start=at_start))
         patch.setattr(kv_cache, "new_memory", lambda size: fenced_zeros(size, at_start=at_start))
         patch.setattr(runner, "PASS_ROWS", 1)
-        patch.setattr(sampling, "_per_thread", SimpleNamespace())
-        patch.setattr("gpt2kit.engines.cpu.engine._SMALLEST_DRAFTED", 0)
-        patch.setattr("gpt2kit.engines.cpu.engine._STEPS_TO_EARN_A_DRAFT", 0)
+        patch.setattr("gpt2kit.engines.cpu.engine.SMALLEST_DRAFTED", 0)
+        patch.setattr("gpt2kit.engines.cpu.engine.TOKENS_TO_EARN_A_DRAFT", 0)
         exact = CpuEngine(checkpoint)
         cache = exact.new_cache(window)
         for start in range(
@@ -228,7 +265,7 @@ def test_the_whole_model_is_right_and_stays_inside_its_arrays(heads, head_dim, v
                 exact.draft().logits([Run(cache, [0] * len(rest))])
             cache.length = start
             exact.logits([Run(cache, tokens[start : start + 50])])
-        for precision, tolerance in (("float32", 1e-3), ("int8", 0.1)):
+        for precision, tolerance in (("float32", 1e-3), ("int16", 2e-3), ("int8", 0.1)):
             engine = CpuEngine(checkpoint, precision)
             for cache in (None, engine.new_cache(window)):
                 errors = (

@@ -1,6 +1,5 @@
 """Other people's machines: instruction sets, threading layers, forks."""
 
-import os
 import re
 import sys
 
@@ -8,7 +7,6 @@ import pytest
 from support import run_python
 
 from gpt2kit.kernels.isa import FEATURES, IS_X86
-from gpt2kit.system import cores
 
 _SSE, _AVX2 = ["sse2", "cx16"], ["sse2", "ssse3", "sse4.1", "sse4.2", "avx", "avx2", "fma", "f16c"]
 PROCESSORS = {
@@ -59,12 +57,10 @@ def test_tiles_keep_their_sums_in_registers(processor, features):
 
 
 COMPILE_FOR_ARM = """
-import platform
 from llvmlite import binding
 binding.initialize_all_targets()
 binding.initialize_all_asmprinters()
 binding.get_process_triple = binding.get_default_triple = lambda: "aarch64-unknown-linux-gnu"
-platform.machine = lambda: "aarch64"
 from gpt2kit.engines.cpu.executor import run_steps, run_task
 from gpt2kit.kernels.compiler import kernel
 for function, signature in ((kernel(run_task), "(i8, i8, i8)"), (run_steps, "(i8, i8, i8, i8, i8)")):
@@ -74,12 +70,13 @@ for function, signature in ((kernel(run_task), "(i8, i8, i8)"), (run_steps, "(i8
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="links ELF code")
-@pytest.mark.parametrize("features", ["+neon", "+neon,+dotprod"])
-def test_kernels_compile_for_arm(tmp_path, features):
-    settings = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features, "GPT2KIT_CACHE": tmp_path}
+@pytest.mark.parametrize(("processor", "has_dot_product"), [("generic", False), ("neoverse-n1", True)])
+def test_kernels_compile_for_arm(tmp_path, processor, has_dot_product):
+    """As on Linux, LLVM is given no flag for the dot product."""
+    settings = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": "+neon", "GPT2KIT_CACHE": tmp_path}
     assembly = run_python("-c", COMPILE_FOR_ARM, **settings)
     assert "fmla" in assembly
-    assert ("sdot" in assembly) == ("dotprod" in features)
+    assert ("sdot" in assembly) == has_dot_product
 
 
 GENERATE_IN_THREADS = """
@@ -130,22 +127,3 @@ def test_any_number_of_threads_gives_the_same_logits(tiny_folder, monkeypatch):
     monkeypatch.setattr("gpt2kit.engines.cpu.engine.usable_cores", lambda: 64)
     results = [gpt2kit.load(tiny_folder, threads=n).logits(range(50)).tobytes() for n in (1, 2, 7)]
     assert len(set(results)) == 1
-
-
-@pytest.mark.parametrize(
-    ("files", "expected"),
-    [
-        ({"cpu.max": "150000 100000\n"}, 2),
-        ({"cpu.max": "max 100000\n"}, 6),
-        ({"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 1),
-        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 6),
-    ],
-)
-def test_cores_follow_affinity_and_a_containers_quota(tmp_path, monkeypatch, files, expected):
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    monkeypatch.setattr(cores, "_CGROUP", tmp_path)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(6), raising=False)
-    monkeypatch.setattr("psutil.cpu_count", lambda logical: 8)
-    assert cores.usable_cores.__wrapped__() == expected

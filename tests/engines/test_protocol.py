@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import log_softmax, mean_kl, oracle_logits, tiny_oracle
@@ -11,9 +12,10 @@ from support import log_softmax, mean_kl, oracle_logits, tiny_oracle
 import gpt2kit
 from gpt2kit.checkpoints import open_checkpoint
 from gpt2kit.engines import create_engine
-from gpt2kit.engines.protocol import Run
+from gpt2kit.engines.protocol import LogitEdits, Run, SamplingParams
+from gpt2kit.kernels.sampling import sample_token
 
-KINDS = [("numba", "float32"), ("numba", "int8"), ("torch", "float32")]
+KINDS = [("numba", "float32"), ("numba", "int16"), ("numba", "int8"), ("torch", "float32")]
 VOCABULARY, WINDOW = 2500, 150
 texts = st.integers(1, WINDOW).flatmap(
     lambda n: st.lists(st.integers(0, VOCABULARY - 1), min_size=n, max_size=n)
@@ -32,8 +34,12 @@ def whole(engine, runs):
 def assert_close(engine, logits, expected):
     if engine.precision == "float32":
         np.testing.assert_allclose(logits, expected, atol=1e-4)
+    elif engine.precision == "int16":
+        np.testing.assert_allclose(logits, expected, atol=0.01)
+        assert mean_kl(expected, logits) < 2e-6
     else:
         assert mean_kl(expected, logits) < 0.005
+        assert abs(np.mean(logits - expected)) < 0.05
 
 
 def assert_same(engine, logits, expected):
@@ -112,6 +118,56 @@ def test_a_batch_of_unequal_lengths_equals_each_alone(engine, batch):
     assert_same(engine, whole(engine, runs()), np.concatenate([whole(engine, [run]) for run in runs()]))
 
 
+@given(first=texts, data=st.data())
+def test_forks_behave_as_copies_whatever_happens_to_the_others(engine, first, data):
+    cache = engine.new_cache(WINDOW)
+    engine.logits([Run(cache, first, 0)])
+    family = [(cache, first)]
+    for _ in range(6):
+        cache, tokens = family.pop(data.draw(st.integers(0, len(family) - 1)))
+        length = data.draw(st.integers(0, min(len(tokens), WINDOW - 1)))
+        if data.draw(st.booleans()):
+            family.append((cache, tokens))
+            cache = engine.fork(cache, length, WINDOW)
+        cache.length = length
+        more = [data.draw(st.integers(0, 99))] * data.draw(st.integers(0, min(70, WINDOW - length)))
+        if more:
+            engine.logits([Run(cache, more, 0)])
+        family.append((cache, tokens[:length] + more))
+    family = [(cache, tokens) for cache, tokens in family if len(tokens) < WINDOW]
+    if family:
+        logits = whole(engine, [Run(cache, [5]) for cache, _ in family])
+        assert_same(engine, logits, whole(engine, [Run(None, [*tokens, 5]) for _, tokens in family]))
+
+
+@pytest.mark.parametrize("layer", [0, 1, 2])
+def test_hidden_states(engine, oracle, layer):
+    first, second = list(range(100, 190)), [7, 8, 9]
+    with torch.no_grad():
+        expected = [oracle(torch.tensor([t]), output_hidden_states=True) for t in (first, second)]
+    expected = torch.cat([expected[0].hidden_states[layer][0, -4:], expected[1].hidden_states[layer][0]])
+    states = engine.hidden_states([Run(None, first, 4), Run(None, second, 3)], layer)
+    np.testing.assert_allclose(
+        states, expected, atol={"float32": 1e-4, "int16": 5e-3}.get(engine.precision, 0.3)
+    )
+
+
+@pytest.mark.parametrize(("temperature", "k"), [(0, 1), (1, 20), (1, 0)])
+def test_logit_edits_come_before_top_k(engine, temperature, k):
+    tokens = list(range(30))
+    (row,) = whole(engine, [Run(None, tokens)])
+    order = np.argsort(-row).astype(np.int32)
+    edits = LogitEdits(order[1:9].copy(), 3.0, order[[0, -1, -1]], np.float32([-np.inf, 4, 4]))
+    edited = row.copy()
+    edited[order[1:9]] /= np.float32(3)
+    np.add.at(edited, edits.bias_ids, edits.bias_values)
+    for key in range(20):
+        params = SamplingParams(temperature, k, 1, 0, key, edits)
+        ((values, ids),) = engine.logits([Run(None, tokens, 1, k, [params])])
+        token = sample_token(params, values) if ids is None else ids.item()
+        assert token == sample_token(params._replace(edits=None), edited)
+
+
 @pytest.mark.parametrize("best", [1, 5, 50, 700])
 @pytest.mark.parametrize("vocabulary", [VOCABULARY, 2100, 900])
 def test_narrowed_logits_hold_the_best(engine, best, vocabulary):
@@ -137,6 +193,7 @@ def test_scores_are_reductions_of_the_logits(engine):
         np.take_along_axis(expected, scores.top_ids, 1), scores.top_logprobs, atol=1e-4
     )
     np.testing.assert_allclose(scores.group_logprobs, np.log(np.exp(expected) @ groups.T), atol=1e-4)
+    np.testing.assert_allclose(scores.entropies, -(np.exp(expected) * expected).sum(1), atol=1e-4)
 
 
 def test_calls_from_several_threads(engine):

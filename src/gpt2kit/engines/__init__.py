@@ -5,7 +5,7 @@ from gpt2kit.engines.protocol import Engine
 from gpt2kit.errors import ArgumentError, check_integer, require_extra
 from gpt2kit.system.devices import inference_device
 
-PRECISIONS = {"numba": ("float32", "int8"), "torch": ("float32", "bfloat16")}
+PRECISIONS = {"numba": ("float32", "int16", "int8"), "torch": ("float32", "bfloat16")}
 
 
 def create_engine(
@@ -15,13 +15,14 @@ def create_engine(
     engine: str = "auto",
     threads: int | None = None,
 ) -> Engine:
-    if precision not in ("float32", "int8", "bfloat16"):
-        raise ArgumentError(f"precision must be float32, int8 or bfloat16, not {precision!r}")
+    """The engine for a checkpoint. The arguments are those of `gpt2kit.load`."""
+    if precision not in ("float32", "int16", "int8", "bfloat16"):
+        raise ArgumentError(f"precision must be float32, int16, int8 or bfloat16, not {precision!r}")
     if engine not in ("auto", *PRECISIONS):
         raise ArgumentError(f"engine must be auto, numba or torch, not {engine!r}")
     if threads is not None:
         check_integer("threads", threads, 1)
-    if (precision, engine) == ("int8", "auto"):
+    if engine == "auto" and precision not in PRECISIONS["torch"]:
         engine = "numba"
     device = inference_device(device, engine)
     if engine == "auto":

@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt2kit.config import GPTConfig
-from gpt2kit.errors import ArgumentError
-from gpt2kit.kernels.sampling_params import SamplingParams
+from gpt2kit.errors import ArgumentError, check_integer
+from gpt2kit.kernels.sampling_params import LogitEdits as LogitEdits
+from gpt2kit.kernels.sampling_params import SamplingParams as SamplingParams
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.int32]
@@ -28,9 +29,9 @@ class Run(NamedTuple):
     tokens: Sequence[int]
     outputs: int = 1  # how many of the last tokens need a prediction; 0 only fills the cache
     top_k: int = 0  # if not 0, only this many of each prediction's highest logits matter
-    sampling: Sequence[
-        SamplingParams
-    ] = ()  # for the first outputs: an engine may list just the sampled token
+    # For the first outputs, an engine may list just the sampled token (-1 if there is none). If it does
+    # not, and there are logit edits, it gives whole rows that it has not edited.
+    sampling: Sequence[SamplingParams] = ()
 
 
 class Logits(NamedTuple):
@@ -47,6 +48,7 @@ class Scores(NamedTuple):
     top_ids: Ids  # [rows, top], likeliest first; of equals, the lowest id
     top_logprobs: Floats  # [rows, top]
     group_logprobs: Floats  # [rows, groups], of all a group's tokens together
+    entropies: Floats  # [rows], of the whole prediction
 
 
 class Engine(Protocol):
@@ -58,9 +60,17 @@ class Engine(Protocol):
     max_batch: int  # more sequences than this in one step gain nothing
     free_rows: int  # this many tokens in one step cost little more than one
 
-    def new_cache(self, capacity: int) -> KVCache: ...
+    def new_cache(self, capacity: int) -> KVCache:
+        """An empty KV cache, with room for `capacity` tokens."""
 
-    def cache_bytes(self, capacity: int) -> int: ...
+    def fork(self, cache: KVCache, length: int, capacity: int) -> KVCache:
+        """A cache that starts with the first `length` tokens of `cache`, and shares their memory.
+
+        It behaves as a copy: either may then grow, be rolled back or be dropped.
+        """
+
+    def cache_bytes(self, capacity: int) -> int:
+        """The memory of a full cache that shares nothing."""
 
     def available_bytes(self) -> int:
         """Memory that is free for caches."""
@@ -73,8 +83,15 @@ class Engine(Protocol):
     ) -> Scores:
         """Reduce each prediction where it lies. A target per output; `groups` is 0 or 1, [groups, tokens]."""
 
-    def draft(self) -> "Engine | None":
-        """A faster, approximate engine on this one's caches, if there is one. Cut off what it adds."""
+    def hidden_states(self, runs: Sequence[Run], layer: int) -> Floats:
+        """[outputs, emb_dim] for runs without a cache: 0 is the embeddings, `n_layers` the final norm."""
+
+    def draft(self, tokens: int = 1) -> "Engine | None":
+        """A draft model for speculative decoding: faster, approximate, and on this engine's caches.
+
+        Roll back what it adds to them. Ask before each step, with how many `tokens` are still to be
+        generated: an engine may wait until making one pays.
+        """
 
 
 def check_tokens(tokens: Sequence[int], vocab_size: int) -> None:
@@ -83,13 +100,31 @@ def check_tokens(tokens: Sequence[int], vocab_size: int) -> None:
         raise ArgumentError(f"token id {bad} is outside the model's vocabulary of 0 to {vocab_size - 1}")
 
 
+def check_fork(cache: KVCache, length: int, capacity: int) -> None:
+    check_integer("a fork's length", length, 0, cache.length)
+    check_integer("a fork's capacity", capacity, length)
+
+
+def check_layer(runs: Sequence[Run], layer: int, config: GPTConfig) -> None:
+    check_integer("layer", layer, 0, config.n_layers)
+    if any(run.cache is not None for run in runs):
+        raise ArgumentError("hidden states are for runs without a cache")
+
+
+def check_targets(runs: Sequence[Run], targets: Sequence[int], config: GPTConfig) -> None:
+    outputs = sum(run.outputs for run in runs)
+    if len(targets) != outputs:
+        raise ArgumentError(f"{outputs} predictions need as many targets, not {len(targets)}")
+    check_tokens(targets, config.n_outputs)
+
+
 def check_runs(runs: Sequence[Run], config: GPTConfig) -> None:
     """Every engine calls this first, so that no input can lead a kernel outside an array."""
     if len(runs) > 1:
         caches = [id(run.cache) for run in runs if run.cache is not None]
         if len(set(caches)) < len(caches):
             raise ArgumentError("two runs in one call cannot share a cache")
-    for cache, tokens, outputs, _, _ in runs:
+    for cache, tokens, outputs, *_ in runs:
         start, room = (cache.length, cache.capacity) if cache else (0, config.context_length)
         room = min(room, config.context_length)
         if not 0 <= start < start + len(tokens) <= room:

@@ -7,7 +7,7 @@ from llvmlite import binding, ir
 from numba import types
 
 from gpt2kit.kernels.intrinsics import I32, Builder, Value, call, integer, intrinsic, long_pointer, void
-from gpt2kit.kernels.isa import IS_X86
+from gpt2kit.kernels.isa import IS_ARM, IS_X86
 
 
 @intrinsic(integer(long_pointer))
@@ -35,7 +35,7 @@ def pause(b: Builder) -> None:
     """Tell the processor that this is a spin loop."""
     if IS_X86:
         call(b, "llvm.x86.sse2.pause", ir.VoidType())
-    else:
+    elif IS_ARM:
         call(b, "llvm.aarch64.isb", ir.VoidType(), I32(15))
 
 

@@ -1,10 +1,21 @@
 """GEMM, the general matrix product, for any number of rows and one panel: a loop over the micro-kernel."""
 
+from gpt2kit.kernels import simd
 from gpt2kit.kernels.compiler import kernel
-from gpt2kit.kernels.intrinsics import Address, prefetch
+from gpt2kit.kernels.intrinsics import Address, Pointer, prefetch
 from gpt2kit.kernels.isa import CACHE_LINE, LANES, PANEL, STREAMS, TILE_VECTORS
 from gpt2kit.kernels.microkernel import LINE_BYTES, PREFETCHES, TILE_ROWS, Panel, Prefetch, tile
 from gpt2kit.kernels.records import Rows, ceil_div, row_at, rows_from
+
+
+@kernel
+def dot(x: Pointer, y: Pointer, count: int) -> float:
+    """x[count] @ y[count], for floats that are padded with zeros to whole panels."""
+    even = odd = simd.splat(0.0)  # two chains, to hide each one's latency
+    for i in range(0, count, 2 * LANES):
+        even = simd.fma(simd.load(x + i), simd.load(y + i), even)
+        odd = simd.fma(simd.load(x + i + LANES), simd.load(y + i + LANES), odd)
+    return simd.lane_sum(even + odd)
 
 
 @kernel

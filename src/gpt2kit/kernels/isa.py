@@ -1,15 +1,23 @@
 """The instruction set that Numba compiles for, and the choices that follow from it."""
 
-import platform
+from gpt2kit.kernels.compiler import assembly_of, target
 
-from numba import config
-from numba.core.codegen import get_host_cpu_features
+IS_X86 = target().triple.startswith("x86_64")
+IS_ARM = target().triple.startswith(("aarch64", "arm64"))
+FEATURES = frozenset(flag[1:] for flag in target().features.split(",") if flag.startswith("+"))
+HAS_HALF = IS_ARM or "f16c" in FEATURES  # conversions to and from float16
 
-_chosen = vars(config)["CPU_FEATURES"]  # by NUMBA_CPU_FEATURES
-_flags = get_host_cpu_features() if _chosen is None else _chosen
-FEATURES = frozenset(flag[1:] for flag in _flags.split(",") if flag.startswith("+"))
-IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
-HAS_HALF = not IS_X86 or "f16c" in FEATURES  # conversions to and from float16
+# A sum of 16 byte products. If LLVM may use Arm's dot product, it does so here by itself.
+_BYTE_SUM = """
+declare i32 @llvm.vector.reduce.add.v16i32(<16 x i32>)
+define i32 @byte_sum(<16 x i8> %x, <16 x i8> %y) {
+  %wide_x = sext <16 x i8> %x to <16 x i32>
+  %wide_y = sext <16 x i8> %y to <16 x i32>
+  %products = mul <16 x i32> %wide_x, %wide_y
+  %total = call i32 @llvm.vector.reduce.add.v16i32(<16 x i32> %products)
+  ret i32 %total
+}
+"""
 
 # A vector is 16 floats everywhere; LLVM splits it over 1, 2 or 4 registers. So all processors share
 # one weight layout and one order of summing, and differ only in how many sums they hold at once.
@@ -31,10 +39,12 @@ if REGISTER_BITS > 128 and ("avx512vnni" if REGISTER_BITS == 512 else "avxvnni")
     BYTE_DOT = "vnni"
 elif "ssse3" in FEATURES:
     BYTE_DOT = "pairs"
-elif "dotprod" in FEATURES or (platform.system() == "Darwin" and not IS_X86):
-    BYTE_DOT = "sdot"  # LLVM lists no features for Apple's processors, all of which have it
+elif IS_ARM and "sdot" in assembly_of(_BYTE_SUM):
+    BYTE_DOT = "sdot"
 else:
     BYTE_DOT = "plain"
+
+HAS_INT16_DOT = IS_X86  # whether 16-bit products are faster than float32's. NEON has no such instruction
 
 # x86 multiplies unsigned bytes by signed ones, so one side gets a zero point, which is taken off the sums.
 ACTIVATION_ZERO = 128 if BYTE_DOT == "vnni" else 0

@@ -8,7 +8,15 @@ from gpt2kit.kernels.elementwise import gelu, gelu_tanh
 from gpt2kit.kernels.gemm import dense_panel, gemm
 from gpt2kit.kernels.intrinsics import Address, Pointer, floats, ints, prefetch
 from gpt2kit.kernels.isa import ACTIVATION_ZERO, CACHE_LINE, LANES, PANEL, STREAMS, WEIGHT_ZERO
-from gpt2kit.kernels.microkernel import FLOAT32, INPUT_BYTES, LINE_BYTES, TILE_ROWS, byte_dot
+from gpt2kit.kernels.microkernel import (
+    FLOAT32,
+    INPUT_BYTES,
+    INT16,
+    LINE_BYTES,
+    LINE_INPUTS,
+    TILE_ROWS,
+    byte_dot,
+)
 from gpt2kit.kernels.quantize import Activations
 from gpt2kit.kernels.records import Rows, ceil_div, row_at, rows_from
 
@@ -32,7 +40,7 @@ class Weights(NamedTuple):
     outputs: int
     bias: Address  # float32 [outputs]
     scales: Address  # float32 [outputs], if quantized
-    sums: Address  # int32 [outputs], of each column's integers, to take the activations' zero point off again
+    sums: Address  # int32 [outputs], of each column's bytes, to take the activations' zero point off again
 
 
 class Linear(NamedTuple):
@@ -69,7 +77,7 @@ def linear(op: Linear, task: int, all_rows: int, scratch: Address) -> None:
 def _multiply(rows: int, x: Rows, weights: Weights, panel: int, sums: Rows, out: Rows) -> None:
     """sums = x @ one panel, a block of lines at a time. Each block is prefetched during the one before."""
     format = weights.format
-    lines = weights.inputs * (4 if format == FLOAT32 else 1) // INPUT_BYTES[format]
+    lines = weights.inputs // LINE_INPUTS[format]
     block = min(lines, _SHORT_BLOCK if rows <= _FEW_ROWS else _LONG_BLOCK)
     distance = block * LINE_BYTES[format]
     if STREAMS == 1 and rows <= TILE_ROWS[format]:  # one tile reads each line once, so it needs no blocks
@@ -96,18 +104,21 @@ def _finish(op: Linear, first_row: int, rows: int, column: int, sums: Rows, out:
     bias = floats(op.weights.bias) + column
     scales = floats(op.weights.scales) + column
     column_sums = ints(op.weights.sums) + column
-    for row in range(rows):
-        target = floats(row_at(out, row))
+    for row in range(first_row, first_row + rows):
+        totals = row_at(sums, row - first_row)
+        target = floats(row_at(out, row - first_row))
         for j in range(0, PANEL, LANES):
             if op.weights.format == FLOAT32:
-                y = simd.load(floats(row_at(sums, row)) + j) + simd.load(bias + j)
+                y = simd.load(floats(totals) + j) + simd.load(bias + j)
             else:
-                excess = WEIGHT_ZERO * ints(op.x.sums)[first_row + row]
-                y = simd.load_difference(
-                    ints(row_at(sums, row)) + j, column_sums + j, ACTIVATION_ZERO, excess
-                )
-                scale = simd.load(scales + j) * floats(op.x.scales)[first_row + row]
-                y = simd.fma(y, scale, simd.load(bias + j))
+                if op.weights.format == INT16:
+                    y = simd.load_integers(ints(totals) + j)
+                else:
+                    excess = WEIGHT_ZERO * ints(op.x.sums)[row]
+                    y = simd.load_difference(ints(totals) + j, column_sums + j, ACTIVATION_ZERO, excess)
+                y = simd.fma(y, simd.load(scales + j) * floats(op.x.scales)[row], simd.load(bias + j))
+            if op.x.offsets:
+                y += floats(op.x.offsets)[row]
             if op.epilogue == ADD:
                 y += simd.load(target + j)
             elif op.epilogue == GELU_TANH:
@@ -140,3 +151,5 @@ def listed_columns(
             total = byte_dot(row_at(x.rows, row), row_at(columns, ids[i]), weights.inputs) - excess
             scale = floats(weights.scales)[ids[i]] * floats(x.scales)[row]
             out[i] = simd.first_lane(simd.fma(simd.splat(total), scale, floats(weights.bias)[ids[i]]))
+            if x.offsets:
+                out[i] += floats(x.offsets)[row]

@@ -4,8 +4,8 @@ It is the one inner loop of every matrix product, generated as LLVM IR for each 
 height of tile. A tile's sums stay in registers while the panel streams past them.
 
 A panel is a run of lines. A line has the weights of 64 columns for one input (float32, float16),
-four inputs (int8) or eight (int4). Every column is summed line by line, so a row's result does not
-depend on the rows beside it.
+two inputs (int16), four (int8) or eight (int4). Every column is summed line by line, so a row's result
+does not depend on the rows beside it.
 """
 
 from typing import NamedTuple
@@ -21,12 +21,15 @@ from gpt2kit.kernels.isa import CACHE_LINE, LANES, PANEL, REGISTER_BITS, STREAMS
 from gpt2kit.kernels.records import Rows
 
 # Number formats, and for each of them:
-FLOAT32, FLOAT16, INT8, INT4 = range(4)
-LINE_BYTES = (4 * PANEL, 2 * PANEL, 4 * PANEL, 4 * PANEL)
-INPUT_BYTES = (4, 4, 4, 8)  # of a row of x, for each line
-_FLOAT_ROWS = len(TILE_VECTORS)
-_BYTE_ROWS = _FLOAT_ROWS if isa.BYTE_DOT in ("vnni", "sdot") else min(_FLOAT_ROWS, 4)  # they need spares
-TILE_ROWS = (_FLOAT_ROWS, _FLOAT_ROWS, _BYTE_ROWS, _BYTE_ROWS)
+FLOAT32, FLOAT16, INT16, INT8, INT4 = range(5)
+LINE_BYTES = (4 * PANEL, 2 * PANEL, 4 * PANEL, 4 * PANEL, 4 * PANEL)
+LINE_INPUTS = (1, 1, 2, 4, 8)
+INPUT_BYTES = (4, 4, 4, 4, 8)  # of a row of x, for each line
+_ROWS_WITH_FMA = len(TILE_VECTORS)
+_ROWS_WITH_SPARES = min(_ROWS_WITH_FMA, 4)  # a product of several instructions needs spare registers
+_SHORT_ROWS = _ROWS_WITH_FMA if isa.BYTE_DOT == "vnni" else _ROWS_WITH_SPARES
+_BYTE_ROWS = _ROWS_WITH_FMA if isa.BYTE_DOT in ("vnni", "sdot") else _ROWS_WITH_SPARES
+TILE_ROWS = (_ROWS_WITH_FMA, _ROWS_WITH_FMA, _SHORT_ROWS, _BYTE_ROWS, _BYTE_ROWS)
 # For each height of tile, the prefetches in one line of one strip.
 PREFETCHES = tuple(
     tuple(max(1, size * width * LANES // PANEL // CACHE_LINE) for width in TILE_VECTORS)
@@ -77,11 +80,36 @@ def _add_byte_products(b: Builder, sums: Value, x: Value, weights: Value) -> Val
         pairs = llvm.call(b, f"llvm.x86.{multiply_pairs}", shorts, unsigned, x)
         fours = llvm.call(b, f"llvm.x86.{add_pairs}", sums.type, pairs, shorts([1] * shorts.count))
         return b.add(sums, fours)
+    return _add_widened_products(b, sums, x, weights)
+
+
+def _add_short_products(b: Builder, sums: Value, x: Value, weights: Value) -> Value:
+    """Add to each 32-bit sum the products of its two 16-bit integers of `x` and of `weights`."""
+    if isa.BYTE_DOT == "vnni":
+        return llvm.call(b, f"llvm.x86.avx512.vpdpwssd.{REGISTER_BITS}", sums.type, sums, x, weights)
+    x, weights = _as_lanes(b, x, I16), _as_lanes(b, weights, I16)
+    if isa.IS_X86:
+        _, add_pairs = _PAIR_INSTRUCTIONS[REGISTER_BITS]
+        return b.add(sums, llvm.call(b, f"llvm.x86.{add_pairs}", sums.type, x, weights))
+    return _add_widened_products(b, sums, x, weights)
+
+
+def _add_widened_products(b: Builder, sums: Value, x: Value, weights: Value) -> Value:
+    """The same sums, for a processor without an instruction for them."""
     widened = ir.VectorType(I32, x.type.count)
     products = b.mul(b.sext(x, widened), b.sext(weights, widened))
-    for byte in range(4):
-        sums = b.add(sums, llvm.shuffle(b, products, range(byte, widened.count, 4)))
+    per_sum = widened.count // sums.type.count
+    for first in range(per_sum):
+        sums = b.add(sums, llvm.shuffle(b, products, range(first, widened.count, per_sum)))
     return sums
+
+
+def _add_products(b: Builder, format: int, sums: Value, x: Value, weights: Value) -> Value:
+    if format in (FLOAT32, FLOAT16):
+        return simd.fma(b, x, weights, sums)
+    if format == INT16:
+        return _add_short_products(b, sums, x, weights)
+    return _add_byte_products(b, sums, x, weights)
 
 
 @intrinsic(integer(integer, integer, integer))
@@ -186,11 +214,7 @@ def _emit_tile(
                     at = _pointer(b, x.address, (row, x.stride), (line.index, INPUT_BYTES[format]), (word, 4))
                     broadcast = simd.splat(b, llvm.read(b, at, register.element), register.count)
                     for column, weight in enumerate(weights):
-                        total = b.load(sums[row, column])
-                        if is_float:
-                            total = simd.fma(b, broadcast, weight, total)
-                        else:
-                            total = _add_byte_products(b, total, broadcast, weight)
+                        total = _add_products(b, format, b.load(sums[row, column]), broadcast, weight)
                         b.store(_in_order(b, total), sums[row, column])
             latch = b.block
         _forbid_unrolling(latch)

@@ -6,6 +6,7 @@ import numpy as np
 
 from gpt2kit.kernels import simd
 from gpt2kit.kernels.compiler import kernel
+from gpt2kit.kernels.gemm import dot
 from gpt2kit.kernels.intrinsics import Address, Pointer, floats, longs
 from gpt2kit.kernels.isa import LANES
 from gpt2kit.kernels.microkernel import FLOAT32
@@ -23,6 +24,7 @@ class Norm(NamedTuple):
     epsilon: float
     gain: Address  # [width]
     shift: Address  # [width]
+    mean_column: Address  # [width], if it was taken out of the weights: out.offsets = out @ mean_column
     out: Activations  # [rows, width]
 
 
@@ -53,5 +55,7 @@ def norm(op: Norm, task: int, rows: int, scratch: Address) -> None:
             simd.store(
                 out + j, simd.fma(normed, simd.load(floats(op.gain) + j), simd.load(floats(op.shift) + j))
             )
+        if op.mean_column:
+            floats(op.out.offsets)[row] = dot(out, floats(op.mean_column), columns)
         if op.out.format != FLOAT32:
             quantize_row(out, columns, op.out, row, row_at(op.x, min(row + 1, rows - 1)))

@@ -1,9 +1,13 @@
-"""Dynamic quantization of activations: x = scale * integers, with a scale for each row.
+"""Symmetric quantization: x @ H = scale * integers, with a scale for each row.
 
-First each 64 values are rotated by a Hadamard matrix, which spreads an outlier over all of them
-(QuaRot, Ashkboos et al., 2024). The weights that they meet must be rotated to match.
+H is a Hadamard rotation of each 64 values, which spreads an outlier over all of them (QuaRot, Ashkboos
+et al., 2024). Both sides of a product are rotated, and H @ H.T = 64 I.
+
+Sums of 16-bit products cannot overflow their 32 bits: each row's Euclidean length is held under the square
+root of 2**31, so by Cauchy-Schwarz no dot product of two rows, or of parts of them, can pass that.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +17,11 @@ from gpt2kit.kernels.compiler import kernel
 from gpt2kit.kernels.elementwise import ROUNDER
 from gpt2kit.kernels.intrinsics import Address, Pointer, floats, ints, prefetch
 from gpt2kit.kernels.isa import ACTIVATION_ZERO, LANES, PANEL, WEIGHT_ZERO
+from gpt2kit.kernels.microkernel import INT16
 from gpt2kit.kernels.records import Rows, row_at
-from gpt2kit.kernels.simd import Vector, load, maximum
+from gpt2kit.kernels.simd import load, maximum
+
+_LONGEST_ROW = 46_300  # a little under sqrt(2**31), for float32's rounding
 
 
 class Activations(NamedTuple):
@@ -23,26 +30,18 @@ class Activations(NamedTuple):
     format: int
     rows: Rows
     scales: Address  # float32 [rows], if quantized
-    sums: Address  # int32 [rows], of each row's integers, to take the weights' zero point off again
+    sums: Address  # int32 [rows], of each row's bytes, to take the weights' zero point off again
+    offsets: Address  # float32 [rows], if there is something to add to all of a row's outputs
 
 
 @kernel
-def _magnitude(x: Vector) -> Vector:
-    """What must fit a byte. Without VNNI, two products must add up within 16 bits, so each pair's sum too."""
-    return maximum(abs(x), abs(simd.pair_sums(x))) if WEIGHT_ZERO else abs(x)
-
-
-@kernel
-def quantize_row(x: Pointer, columns: int, out: Activations, row: int, ahead: Address) -> None:
-    """out[row] = round(x @ H / scale), where scale = max(abs(x @ H)) / 127. It overwrites x[columns].
-
-    Meanwhile it prefetches a row from `ahead`.
-    """
+def rotate(x: Pointer, columns: int, ahead: Address) -> np.float32:
+    """x = x @ H, by the fast Walsh-Hadamard transform. Gives max(abs(x)), and prefetches a row at `ahead`."""
     peak = simd.splat(1e-30)
     for j in range(0, columns, PANEL):
         for lane in range(j, j + PANEL, LANES):
             prefetch(ahead + 4 * lane)
-        # The fast Walsh-Hadamard transform: within each of four vectors, then across them.
+        # Within each of four vectors, then across them.
         a, b = simd.hadamard(load(x + j)), simd.hadamard(load(x + j + LANES))
         c, d = simd.hadamard(load(x + j + 2 * LANES)), simd.hadamard(load(x + j + 3 * LANES))
         a, b, c, d = a + b, a - b, c + d, c - d
@@ -51,17 +50,59 @@ def quantize_row(x: Pointer, columns: int, out: Activations, row: int, ahead: Ad
         simd.store(x + j + LANES, b)
         simd.store(x + j + 2 * LANES, c)
         simd.store(x + j + 3 * LANES, d)
-        peak = maximum(
-            peak, maximum(maximum(_magnitude(a), _magnitude(b)), maximum(_magnitude(c), _magnitude(d)))
-        )
+        peak = maximum(peak, maximum(maximum(abs(a), abs(b)), maximum(abs(c), abs(d))))
+    return simd.lane_max(peak)
 
-    scale = simd.lane_max(peak) / np.float32(127)
+
+@kernel
+def length_of(x: Pointer, columns: int, peak: np.float32) -> np.float32:
+    """sqrt(sum(x**2)), summed in units of the peak, so that no square overflows or vanishes."""
+    inverse = np.float32(1) / peak
+    even = odd = simd.splat(0.0)  # two chains, to hide each one's latency
+    for j in range(0, columns, 2 * LANES):
+        a, b = load(x + j) * inverse, load(x + j + LANES) * inverse
+        even = simd.fma(a, a, even)
+        odd = simd.fma(b, b, odd)
+    return np.sqrt(simd.lane_sum(even + odd)) * peak
+
+
+@kernel
+def to_int16(x: Pointer, columns: int, peak: np.float32, out: Address) -> np.float32:
+    """out = round(x / scale). Gives the smallest scale at which the values fit and no sum can overflow."""
+    longest = np.float32(_LONGEST_ROW - math.sqrt(columns) / 2)  # rounding may lengthen a row by so much
+    scale = max(length_of(x, columns, peak) / longest, peak / np.float32(32_767))
     inverse = np.float32(1) / scale
+    for j in range(0, columns, LANES):
+        simd.store_low_shorts(out + 2 * j, simd.fma(load(x + j), inverse, ROUNDER))
+    return scale
+
+
+@kernel
+def to_int8(x: Pointer, columns: int, peak: np.float32, zero: int, out: Address) -> tuple[np.float32, int]:
+    """out = round(x / scale) + zero, with scale = peak / 127. Gives the scale, and the sum less zeros."""
+    scale = peak / np.float32(127)
+    inverse = np.float32(1) / scale
+    rounder = np.float32(ROUNDER + zero)
     total = simd.splat(0.0)
     for j in range(0, columns, LANES):
-        rounded = simd.fma(load(x + j), inverse, ROUNDER + ACTIVATION_ZERO)
-        simd.store_low_bytes(row_at(out.rows, row) + j, rounded)
-        if WEIGHT_ZERO:
-            total += rounded - ROUNDER
+        rounded = simd.fma(load(x + j), inverse, rounder)
+        simd.store_low_bytes(out + j, rounded)
+        total += rounded - rounder
+    return scale, int(simd.lane_sum(total))
+
+
+@kernel
+def quantize_row(x: Pointer, columns: int, out: Activations, row: int, ahead: Address) -> None:
+    """Rotate x[columns] in place, and round it into a row of `out`. Meanwhile prefetch a row at `ahead`."""
+    peak = rotate(x, columns, ahead)
+    if out.format == INT16:
+        floats(out.scales)[row] = to_int16(x, columns, peak, row_at(out.rows, row))
+        return
+    if WEIGHT_ZERO:  # without VNNI, two products must add up within 16 bits, so each pair's sum must fit too
+        pairs = simd.splat(peak)
+        for j in range(0, columns, LANES):
+            pairs = maximum(pairs, abs(simd.pair_sums(load(x + j))))
+        peak = simd.lane_max(pairs)
+    scale, total = to_int8(x, columns, peak, ACTIVATION_ZERO, row_at(out.rows, row))
     floats(out.scales)[row] = scale
-    ints(out.sums)[row] = simd.lane_sum(total)
+    ints(out.sums)[row] = total

@@ -27,6 +27,17 @@ _NO_IDS = np.empty(0, np.int32)
 _per_thread = threading.local()
 
 
+class Edits(NamedTuple):
+    """`LogitEdits` as a record."""
+
+    penalised: Address
+    n_penalised: int
+    penalty: float
+    bias_ids: Address
+    bias_values: Address
+    n_biases: int
+
+
 class Params(NamedTuple):
     """`SamplingParams` as a record."""
 
@@ -35,9 +46,10 @@ class Params(NamedTuple):
     top_p: float
     min_p: float
     key: int
-    adjustments: Address
+    edits: Edits
 
 
+NO_EDITS = Edits(0, 0, 1.0, 0, 0, 0)
 _read_params = reader(Params)
 
 
@@ -50,6 +62,20 @@ class _Candidates(NamedTuple):
     size: int
     top: np.float32
     factor: np.float32
+
+
+@kernel
+def edit_logits(edits: Edits, logits: Pointer, vocabulary: int) -> None:
+    """Apply the repetition penalty and then the biases to a whole row of logits."""
+    penalty = np.float32(edits.penalty)
+    for i in range(edits.n_penalised):
+        token = ints(edits.penalised)[i]
+        if 0 <= token < vocabulary:
+            logits[token] = logits[token] / penalty if logits[token] > 0 else logits[token] * penalty
+    for i in range(edits.n_biases):
+        token = ints(edits.bias_ids)[i]
+        if 0 <= token < vocabulary:
+            logits[token] += floats(edits.bias_values)[i]
 
 
 @kernel
@@ -110,16 +136,13 @@ def _move_tokens(tokens: Pointer, places: Pointer, count: int, is_listed: bool) 
 def sample(
     params: Params, values: Pointer, tokens: Pointer, is_listed: bool, count: int, scratch: int
 ) -> int:
-    """The token, or -1 if the values are not numbers.
+    """The token, or -1 if the values are all banned or not numbers. The edits must have been made.
 
     It overwrites `values` and `tokens`, and twice their room at `scratch`: `count`, in whole vectors.
     """
-    temperature, _, top_p, min_p, key, adjustments = params
+    temperature, _, top_p, min_p, key, _ = params
     places = ints(scratch)
     spare = floats(scratch) + ceil_div(count, LANES) * LANES
-    if adjustments:  # these come with unlisted values only
-        for i in range(count):
-            values[i] += floats(adjustments)[i]
 
     keep = (params.top_k or count) if temperature else 1
     if keep < count:
@@ -155,14 +178,25 @@ def sample(
     return tokens[winner] if is_listed else winner
 
 
-def as_record(params: SamplingParams, vocabulary: int) -> Params:
+def as_record(params: SamplingParams) -> Params:
     """The record points into `params`, which must outlive it."""
-    adjustments = params.adjustments
-    if adjustments is None:
-        return Params(*params[:-1], adjustments=0)
-    if (adjustments.shape, adjustments.dtype, adjustments.strides) != ((vocabulary,), np.float32, (4,)):
-        raise ArgumentError(f"adjustments must be {vocabulary} float32 numbers, one for each logit")
-    return Params(*params[:-1], adjustments=adjustments.ctypes.data)
+    temperature, k, top_p, min_p, key, edits = params
+    if edits is None:
+        return Params(temperature, k, top_p, min_p, key, NO_EDITS)
+    penalised, penalty, ids, values = edits
+    if len(ids) != len(values):
+        raise ArgumentError("logit edits need one bias for each token id")
+    biases = _address(ids, np.int32), _address(values, np.float32), len(ids)
+    record = Edits(_address(penalised, np.int32), len(penalised), penalty, *biases)
+    return Params(temperature, k, top_p, min_p, key, record)
+
+
+def _address(array: NDArray, dtype: type) -> Address:
+    if not array.size:
+        return 0
+    if array.dtype != dtype or array.strides != (4,):
+        raise ArgumentError(f"logit edits must be contiguous arrays of {np.dtype(dtype)}")
+    return array.ctypes.data
 
 
 @entry_point
@@ -173,6 +207,8 @@ def _sample_from_copy(params: Address, logits: NDArray, ids: NDArray, memory: Ad
         values[i] = logits[i]
     for i in range(len(ids)):
         tokens[i] = ids[i]
+    if len(ids) == 0:
+        edit_logits(_read_params(params, 0).edits, values, len(logits))
     return sample(_read_params(params, 0), values, tokens, len(ids) > 0, len(logits), memory + 8 * room)
 
 
@@ -184,16 +220,16 @@ def sample_token(
     Args:
         params: How to choose.
         values: Logits, which are left as they are.
-        ids: Their tokens, unless `values` has every token in order.
+        ids: Their tokens, unless `values` has every token in order. Such a shortlist is not edited.
 
     Returns:
-        The token, or -1 if the logits are not numbers.
+        The token, or -1 if the logits are all banned or not numbers.
     """
     if getattr(_per_thread, "room", 0) < len(values):
         _per_thread.room = ceil_div(len(values), LANES) * LANES
         _per_thread.arrays = np.zeros(1, dtype_of(Params)), aligned_zeros(4 * _per_thread.room, np.float32)
         _per_thread.addresses = [array.ctypes.data for array in _per_thread.arrays]
-    _per_thread.arrays[0][0] = as_record(params, len(values))
+    _per_thread.arrays[0][0] = as_record(params)
     record, memory = _per_thread.addresses
     return _sample_from_copy(record, values, _NO_IDS if ids is None else ids, memory, _per_thread.room)
 

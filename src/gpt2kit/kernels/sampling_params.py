@@ -6,6 +6,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 
+class LogitEdits(NamedTuple):
+    """What logits processors ask, as sparse changes. They are made in this order, before top-k."""
+
+    penalised: NDArray[np.int32]  # distinct tokens: a positive logit is divided by `penalty`, else multiplied
+    penalty: float
+    bias_ids: NDArray[np.int32]  # a repeated token's biases add up
+    bias_values: NDArray[np.float32]  # -inf bans a token
+
+
 class SamplingParams(NamedTuple):
     """All that decides a token, apart from the logits."""
 
@@ -14,4 +23,4 @@ class SamplingParams(NamedTuple):
     top_p: float
     min_p: float
     key: int  # of the noise
-    adjustments: NDArray[np.float32] | None  # added to the logits, so they cannot go with a run's `top_k`
+    edits: LogitEdits | None = None

@@ -190,6 +190,12 @@ def compress_store(b: Builder, pointer: Value, bits: Value, x: Value) -> None:
             pointer = b.gep(pointer, [b.and_(b.lshr(bits, I64(index)), I64(1))])
 
 
+@intrinsic(vector(llvm.int_pointer))
+def load_integers(b: Builder, pointer: Value) -> Value:
+    """Integers, converted to floats."""
+    return b.sitofp(llvm.read(b, pointer, WORDS), FLOATS)
+
+
 @intrinsic(vector(llvm.int_pointer, llvm.int_pointer, integer, integer))
 def load_difference(b: Builder, sums: Value, offsets: Value, factor: Value, rest: Value) -> Value:
     """sums - offsets * factor - rest, exactly, and then as floats."""
@@ -198,9 +204,16 @@ def load_difference(b: Builder, sums: Value, offsets: Value, factor: Value, rest
     return b.sitofp(b.sub(llvm.read(b, sums, WORDS), excess), FLOATS)
 
 
-@intrinsic(void(integer, vector))
-def store_low_bytes(b: Builder, address: Value, x: Value) -> None:
-    llvm.write(b, llvm.byte_pointer(b, address), b.trunc(b.bitcast(x, WORDS), ir.VectorType(I8, LANES)))
+def _store_low_bits(element: ir.IntType) -> Any:
+    def emit(b: Builder, address: Value, x: Value) -> None:
+        low_bits = b.trunc(b.bitcast(x, WORDS), ir.VectorType(element, LANES))
+        llvm.write(b, llvm.byte_pointer(b, address), low_bits)
+
+    return intrinsic(void(integer, vector))(emit)
+
+
+store_low_bytes = _store_low_bits(I8)
+store_low_shorts = _store_low_bits(I16)
 
 
 @intrinsic(void(integer, integer, vector))

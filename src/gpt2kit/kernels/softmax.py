@@ -39,7 +39,7 @@ class LogSoftmax(NamedTuple):
     groups: Rows  # [n_groups, columns]: 1 for a member, else 0
     n_groups: int
     top: int
-    out: Rows  # the target's, each group's and the top columns' log-probabilities; then those columns
+    out: Rows  # the entropy; the target's, groups' and top columns' log-probabilities; those columns
 
 
 @kernel
@@ -49,22 +49,34 @@ def log_softmax(op: LogSoftmax, row: int, scratch: Address) -> None:
     out = floats(row_at(op.out, row))
     weights = floats(scratch)
     best = largest(logits, op.columns)
-    log_total = np.log(exponentiate(logits, op.columns, best, np.float32(1), weights))
-    out[0] = logits[longs(op.targets)[row]] - best - log_total
+
+    # The entropy is log(total) - sum(weights * shifted) / total.
+    total = weighted = simd.splat(0.0)
+    for i in range(0, op.columns, LANES):
+        is_real = simd.first_lanes(op.columns - i)
+        shifted = simd.load(logits + i) - best
+        weight = simd.where(is_real, exp(shifted), 0.0)
+        total += weight
+        weighted = simd.fma(weight, simd.maximum(simd.minimum(shifted, 0.0), -64.0), weighted)
+        if op.n_groups:
+            simd.store(weights + i, weight)
+    log_total = np.log(simd.lane_sum(total))
+    out[0] = log_total - simd.lane_sum(weighted) / simd.lane_sum(total)
+    out[1] = logits[longs(op.targets)[row]] - best - log_total
 
     for group in range(op.n_groups):
         members = floats(row_at(op.groups, group))
         mass = simd.splat(0.0)
         for i in range(0, op.columns, LANES):
             mass = simd.fma(simd.load(weights + i), simd.load(members + i), mass)
-        out[1 + group] = np.log(simd.lane_sum(mass)) - log_total
+        out[2 + group] = np.log(simd.lane_sum(mass)) - log_total
 
     if op.top:
-        top_ids = ints(row_at(op.out, row)) + 1 + op.n_groups + op.top
+        top_ids = ints(row_at(op.out, row)) + 2 + op.n_groups + op.top
         ids = ints(scratch) + padded(op.columns)
         kept = shortlist(logits, op.columns, op.top, ids, weights)
         for rank in range(op.top):
             place = argmax(logits, kept)
-            out[1 + op.n_groups + rank] = logits[place] - best - log_total
+            out[2 + op.n_groups + rank] = logits[place] - best - log_total
             top_ids[rank] = ids[place] if kept else 0
             logits[place] = -np.inf

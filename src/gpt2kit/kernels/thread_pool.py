@@ -9,6 +9,7 @@ what torch does with it.
 
 import os
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cache
 
@@ -16,9 +17,10 @@ import numpy as np
 from llvmlite import ir
 
 from gpt2kit.kernels import atomics
-from gpt2kit.kernels.compiler import entry_point, kernel
+from gpt2kit.kernels.compiler import entry_point, kernel, task_function
 from gpt2kit.kernels.intrinsics import I64, Address, Builder, Pointer, Value, integer, intrinsic, longs, void
 from gpt2kit.kernels.records import ceil_div
+from gpt2kit.system.locks import fork_safe_lock
 from gpt2kit.system.memory import aligned_zeros
 
 # The words that a pool's threads share. Those that different threads write lie 128 bytes apart.
@@ -76,21 +78,27 @@ def _spin(spins: int) -> int:
     return spins + 1
 
 
-@kernel
+@entry_point
+def _split_tasks(pool: Address, function: Address, argument: int, tasks: int) -> None:
+    shared = longs(pool)
+    shared[_FUNCTION] = function
+    shared[_ARGUMENT] = argument
+    for thread in range(shared[_THREADS]):
+        first = ceil_div(tasks * thread, shared[_THREADS])
+        end = ceil_div(tasks * (thread + 1), shared[_THREADS])
+        if first < end:
+            atomics.store(shared + _RANGES + _SPACING * thread, first + end * _END)
+
+
+@entry_point
 def parallel_for(pool: Address, function: Address, argument: int, tasks: int) -> None:
     """for task in range(tasks): function(argument, task, thread), on all threads of a running pool.
 
     `function` is from `compiler.task_function`. `thread` counts from 0, to choose a scratch buffer.
     """
     shared = longs(pool)
-    shared[_FUNCTION] = function
-    shared[_ARGUMENT] = argument
     all_done = atomics.load(shared + _DONE) + tasks
-    for thread in range(shared[_THREADS]):
-        first = ceil_div(tasks * thread, shared[_THREADS])
-        end = ceil_div(tasks * (thread + 1), shared[_THREADS])
-        if first < end:
-            atomics.store(shared + _RANGES + _SPACING * thread, first + end * _END)
+    _split_tasks(pool, function, argument, tasks)
     _run_tasks(shared, 0)
     spins = 0
     while atomics.load(shared + _DONE) != all_done:
@@ -104,14 +112,46 @@ def _work_until_idle(pool: Address, thread: int, spins: int) -> None:
         spins = 0 if _run_tasks(shared, thread) else _spin(spins)
 
 
-class ThreadPool:
-    """`threads` counts the calling thread too."""
+def _join_in(thread: int, end: int, pool: Address) -> None:
+    _run_tasks(longs(pool), thread)
+
+
+class Pool(ABC):
+    """Threads that share the tasks of a loop. `threads` counts the calling thread too."""
 
     def __init__(self, threads: int) -> None:
+        self.threads = threads
         self._shared = aligned_zeros(_RANGES + _SPACING * threads, np.int64)
         self._shared[_THREADS] = threads
         self._address = self._shared.ctypes.data
-        self._lock = threading.Lock()
+
+    @abstractmethod
+    def run_tasks(self, function: Address, argument: int, tasks: int) -> None:
+        """`parallel_for`, called from Python."""
+
+
+class BorrowedPool(Pool):
+    """Another library's threads, for one caller. Work that alternates with that library's needs no others.
+
+    `fork_join(threads, callback, argument)` has each thread call the C function
+    `callback(thread, end, argument)`, and waits for all of them.
+    """
+
+    def __init__(self, threads: int, fork_join: Callable[[int, Address, int], object]) -> None:
+        super().__init__(threads)
+        self._fork_join = fork_join
+
+    def run_tasks(self, function: Address, argument: int, tasks: int) -> None:
+        _split_tasks(self._address, function, argument, tasks)
+        self._fork_join(self.threads, task_function(_join_in), self._address)
+
+
+class ThreadPool(Pool):
+    """Threads of our own."""
+
+    def __init__(self, threads: int) -> None:
+        super().__init__(threads)
+        self._lock = fork_safe_lock()
         self._wake_ups = [threading.Lock() for _ in range(1, threads)]  # released to wake a worker
         _work_until_idle(self._address, 0, _SPINS_BEFORE_SLEEPING)  # compiles here, where Ctrl-C can reach it
         for thread, wake_up in enumerate(self._wake_ups, 1):
@@ -121,6 +161,9 @@ class ThreadPool:
     def _work(self, thread: int, wake_up: threading.Lock) -> None:
         while wake_up.acquire():
             _work_until_idle(self._address, thread, 0)
+
+    def run_tasks(self, function: Address, argument: int, tasks: int) -> None:
+        self.run(parallel_for, function, argument, tasks)
 
     def run(self, entry: Callable[..., None], *arguments: int) -> None:
         """Wake the workers and call `entry(pool, *arguments)`, a kernel that may use `parallel_for`."""

@@ -10,7 +10,7 @@ from gpt2kit.kernels.isa import LANES
 from gpt2kit.kernels.norm import ROWS_PER_TASK, Norm, norm
 from gpt2kit.kernels.quantize import Activations
 from gpt2kit.kernels.records import Rows, ceil_div, reader, row_at
-from gpt2kit.kernels.sampling import Params, sample
+from gpt2kit.kernels.sampling import Params, edit_logits, sample
 from gpt2kit.kernels.softmax import LogSoftmax, log_softmax
 from gpt2kit.kernels.thread_pool import parallel_for
 from gpt2kit.kernels.top_k import shortlist
@@ -99,15 +99,23 @@ def _gather(op: Gather, current: Pass) -> None:
 
 @kernel
 def _predict(op: Predict, vocabulary: int, row: int, scratch: Address) -> None:
-    """Shortlist a row's logits and sample from them where they lie. A task is one row."""
+    """Edit a row's logits, shortlist them and sample from them where they lie. A task is one row."""
     request = _request_at(op.requests, row)
     logits = floats(row_at(op.logits, row))
     ids = ints(row_at(op.ids, row))
+    edit_logits(request.params.edits, logits, vocabulary)
     count = vocabulary
     if request.shortlist:
         count = shortlist(logits, vocabulary, request.shortlist, ids, floats(scratch))
     if op.rescoring.address:
         linear.listed_columns(op.x, row, op.rescoring, ids, count, logits)
+        # The new logits need their edits too, which go by token: so they visit a whole row and come back.
+        whole_row = floats(scratch)
+        for i in range(count):
+            whole_row[ids[i]] = logits[i]
+        edit_logits(request.params.edits, whole_row, vocabulary)
+        for i in range(count):
+            logits[i] = whole_row[ids[i]]
     longs(op.counts)[row] = count
     if request.samples:
         ints(op.tokens)[row] = sample(request.params, logits, ids, request.shortlist > 0, count, scratch)

@@ -1,4 +1,8 @@
-"""A paged KV cache: one sequence's keys and values. `kernels/attention.py` gives a page its layout."""
+"""A paged KV cache: one sequence's keys and values. `kernels/attention.py` gives a page its layout.
+
+Caches that begin alike share pages, with copy-on-write: a cache that would change what another reads
+first takes a copy of that page.
+"""
 
 import mmap
 import sys
@@ -10,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt2kit.kernels.attention import PAGE
+from gpt2kit.kernels.isa import LANES, PANEL
 from gpt2kit.kernels.records import ceil_div
 from gpt2kit.system.memory import aligned_zeros, prefer_huge_pages
 
@@ -45,12 +50,25 @@ class PagePool:
 
 
 class Page:
-    def __init__(self, pool: PagePool) -> None:
+    """The keys and values of 64 positions."""
+
+    def __init__(self, pool: PagePool, writer: object) -> None:
+        self.writer = writer  # stands for the one cache that may write here
+        self.shared = 0  # how many of the first positions other caches read
         self._spares = pool.spares
         try:
             self.memory = pool.spares.pop()
         except IndexError:
             self.memory = new_memory(pool.shape.bytes)
+        heads, _, item_bytes = pool.shape
+        halves = self.memory.view(f"u{item_bytes}").reshape(heads, 2, -1)
+        self.keys = halves[:, 0].reshape(heads, PAGE // LANES, -1, LANES)
+        self.values = halves[:, 1].reshape(heads, -1, PAGE, PANEL)
+
+    def copy_from(self, other: "Page", positions: int) -> None:
+        vectors = ceil_div(positions, LANES)
+        self.keys[:, :vectors] = other.keys[:, :vectors]
+        self.values[:, :, :positions] = other.values[:, :, :positions]
 
     def __del__(self) -> None:
         with suppress(AttributeError):  # it never got its memory
@@ -65,13 +83,35 @@ class PagedCache:
         self.capacity = capacity
         self.length = 0
         self.half_copy: PagedCache | None = None  # a draft model's; its length is how far it is up to date
+        self._identity = object()  # its pages do not refer to the cache itself, or it would outlive its use
         self._pages: list[Page] = []
         self._table = np.zeros(ceil_div(capacity, PAGE), np.int64)
         self.table_address = self._table.ctypes.data
 
-    def reserve(self, end: int) -> None:
-        """Make sure of pages for the positions before `end`."""
+    def reserve(self, start: int, end: int) -> None:
+        """Make sure that the positions before `start` can be read, and those from there to `end` written."""
         while len(self._pages) * PAGE < end:
-            page = Page(self.pool)
-            self._table[len(self._pages)] = page.memory.ctypes.data
-            self._pages.append(page)
+            self._put(len(self._pages), Page(self.pool, self._identity))
+        for index in range(start // PAGE, ceil_div(end, PAGE)) if start < end else ():
+            page = self._pages[index]
+            kept = max(0, start - index * PAGE)
+            if page.writer is not self._identity or kept < page.shared:
+                copy = Page(self.pool, self._identity)
+                copy.copy_from(page, kept)
+                self._put(index, copy)
+
+    def fork(self, length: int, capacity: int) -> "PagedCache":
+        """A cache that shares the first `length` positions."""
+        fork = PagedCache(self.pool, capacity)
+        fork.length = length
+        fork._pages = self._pages[: ceil_div(length, PAGE)]
+        fork._table[: len(fork._pages)] = self._table[: len(fork._pages)]
+        for index, page in enumerate(fork._pages):
+            page.shared = max(page.shared, min(PAGE, length - index * PAGE))
+        if self.half_copy:
+            fork.half_copy = self.half_copy.fork(min(length, self.half_copy.length), capacity)
+        return fork
+
+    def _put(self, index: int, page: Page) -> None:
+        self._table[index] = page.memory.ctypes.data
+        self._pages[index : index + 1] = [page]

@@ -4,6 +4,7 @@ The model is two tables and a list of linear layers. Each is `(x * gain + shift)
 the gain and shift are those of the layer norm before it, if there is one.
 """
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -14,28 +15,43 @@ from gpt2kit.engines.protocol import Floats
 from gpt2kit.errors import CheckpointError
 from gpt2kit.kernels.isa import PANEL
 from gpt2kit.kernels.records import padded
+from gpt2kit.system.memory import aligned_zeros
 
 NamedArrays = Iterator[tuple[str, NDArray]]
 HEAD = "head"
-
-
-def in_panels(words: NDArray) -> NDArray:
-    """[columns, lines] of 32-bit words, as [panels, lines, 64]."""
-    return words.reshape(-1, PANEL, words.shape[1]).transpose(0, 2, 1)
+FINAL_NORM = ("final_norm.scale", "final_norm.shift")
+FLOAT32_EVERYWHERE = ("tok_emb.weight", "pos_emb.weight", *FINAL_NORM)  # in every precision
 
 
 def pack_float32(checkpoint: Checkpoint) -> NamedArrays:
+    """Every array that the float32 engine reads, aligned, and padded with zeros to whole panels."""
     for name, array in _unpadded(checkpoint):
-        if not np.isfinite(array).all():
+        if not np.isfinite([array.min(), array.max()]).all():
             raise CheckpointError(
                 f"{checkpoint.name} has NaN or infinite weights (in {name}): use another copy"
             )
-        extra = [(0, padded(size) - size) for size in array.shape]
-        array = np.pad(array, extra) if any(after for _, after in extra) else array
-        yield name, in_panels(array) if name.endswith(".weights") else array
+        yield name, _in_panels(array) if name.endswith(".weights") else padded_rows(array)
 
 
-def _unpadded(checkpoint: Checkpoint) -> Iterator[tuple[str, Floats]]:
+def padded_rows(array: NDArray) -> Floats:
+    """An aligned float32 copy of a vector or a table, with each row padded."""
+    shape = (*array.shape[:-1], padded(array.shape[-1]))
+    copy = aligned_zeros(math.prod(shape), np.float32).reshape(shape)
+    copy[..., : array.shape[-1]] = array
+    return copy
+
+
+def _in_panels(matrix: Floats) -> Floats:
+    """[outputs, inputs] as [outputs / 64, inputs, 64]."""
+    outputs, inputs = matrix.shape
+    panels = aligned_zeros(padded(outputs) * padded(inputs), np.float32).reshape(-1, padded(inputs), PANEL)
+    for first, panel in zip(range(0, outputs, PANEL), panels, strict=True):
+        columns = matrix[first : first + PANEL]
+        panel[:inputs, : len(columns)] = columns.T
+    return panels
+
+
+def _unpadded(checkpoint: Checkpoint) -> NamedArrays:
     tensors, config = checkpoint.tensors, checkpoint.config
 
     def linear(name: str, norm: str | None, *parts: str) -> NamedArrays:
@@ -47,8 +63,8 @@ def _unpadded(checkpoint: Checkpoint) -> Iterator[tuple[str, Floats]]:
         yield f"{name}.bias", np.concatenate(biases)
         yield f"{name}.weights", np.concatenate(weights) if len(parts) > 1 else weights[0]
 
-    for table in ("tok_emb", "pos_emb"):
-        yield table, tensors[f"{table}.weight"]
+    for name in FLOAT32_EVERYWHERE:
+        yield name, tensors[name]
     for layer in range(config.n_layers):
         block = f"trf_blocks.{layer}"
         qkv = (f"{block}.att.W_{part}" for part in ("query", "key", "value"))

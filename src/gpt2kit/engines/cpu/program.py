@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 
 from gpt2kit.config import GPTConfig
 from gpt2kit.engines.cpu import executor
-from gpt2kit.engines.cpu.packing import HEAD
+from gpt2kit.engines.cpu.packing import FINAL_NORM, HEAD
 from gpt2kit.engines.cpu.quantization import ROUGH_HEAD
 from gpt2kit.kernels import linear
 from gpt2kit.kernels.attention import Attention
 from gpt2kit.kernels.isa import CACHE_LINE
-from gpt2kit.kernels.microkernel import FLOAT32, INT4, INT8
+from gpt2kit.kernels.microkernel import FLOAT32, INT4, INT8, INT16
 from gpt2kit.kernels.norm import Norm
 from gpt2kit.kernels.quantize import Activations
 from gpt2kit.kernels.records import Rows, dtype_of, padded
@@ -68,17 +68,19 @@ class Transformer:
     ) -> None:
         self._config = config
         self._weights = weights
+        self._held: dict[str, NDArray] = {}  # keeps alive the weights that programs point to
         self._format = format
         self._cache_format = cache_format
         width = config.emb_dim
-        self._x = Buffer(max_rows, width)  # the residual stream
+        self.x = Buffer(max_rows, width)  # the residual stream
         self._qkv = Buffer(max_rows, 3 * width)
         self._attended = Buffer(max_rows, width)
         self._inner = Buffer(max_rows, config.inner_dim)
-        input_type = np.float32 if format == FLOAT32 else np.int8
+        input_type = {FLOAT32: np.float32, INT16: np.int16, INT8: np.int8}[format]
         self._inputs = {size: Buffer(max_rows, size, input_type) for size in (width, config.inner_dim)}
         self._scales = np.zeros(max_rows, np.float32)
         self._sums = np.zeros(max_rows, np.int32)
+        self._offsets = np.zeros(HEAD_ROWS, np.float32)
 
         # What the caller fills in before a program runs, and reads after it.
         self.current = np.zeros(1, dtype_of(executor.Pass))
@@ -90,26 +92,37 @@ class Transformer:
         self.counts = np.zeros(HEAD_ROWS, np.int64)
         self.sampled = np.zeros(HEAD_ROWS, np.int32)
 
-        self.body = Program(self._body(), self.current)
-        self.head = list(self._linear(HEAD, self._x, self.logits, linear.STORE, address(self.picks)))
+        self.body = Program(self._body(config.n_layers), self.current)
+        self.head = list(self._linear(HEAD, self.x, self.logits, linear.STORE))
         self.predict = Program([*self.head, self._predict(_NO_WEIGHTS)], self.current)
         if format == INT8:
             self.predict_roughly = Program(self._rough_head(), self.current)
 
-    def _body(self) -> Iterator[Operation]:
-        config, x = self._config, self._x
-        tables = address(self._weights["tok_emb"]), address(self._weights["pos_emb"])
+    def hidden_states(self, layer: int) -> Program:
+        """A program that leaves the outputs' states after `layer` blocks at the front of `x`."""
+        operations = list(self._body(layer))
+        if layer == self._config.n_layers:
+            scale, shift = (self._address(name) for name in FINAL_NORM)
+            out = Activations(FLOAT32, self.x.rows, 0, 0, 0)
+            norm = Norm(self.x.rows, 0, self.x.width, True, self._config.norm_eps, scale, shift, 0, out)
+            operations.append(Operation(norm, outputs_only=True))
+        return Program(operations, self.current)
+
+    def _body(self, n_layers: int) -> Iterator[Operation]:
+        config, x = self._config, self.x
+        tables = self._address("tok_emb.weight"), self._address("pos_emb.weight")
+        gather = Operation(executor.Gather(x.rows, padded(config.emb_dim)))
         yield Operation(executor.Embed(address(self.tokens), *tables, padded(config.emb_dim), x.rows))
-        for layer in range(config.n_layers):
+        if n_layers == 0:
+            yield gather
+        for layer in range(n_layers):
             # Once the last block has its keys and values, only the rows that need a prediction matter.
-            is_last = layer == config.n_layers - 1
+            is_last = layer == n_layers - 1
             yield from self._linear(f"{layer}.qkv", x, self._qkv, linear.STORE)
-            shape = config.n_heads, config.head_dim, layer
-            yield Operation(
-                Attention(self._qkv.rows, *shape, self._cache_format, is_last, self._attended.rows)
-            )
+            cache = config.n_heads, config.head_dim, layer, self._cache_format
+            yield Operation(Attention(self._qkv.rows, *cache, is_last, self._attended.rows))
             if is_last:
-                yield Operation(executor.Gather(x.rows, padded(config.emb_dim)))
+                yield gather
             for operation in (
                 *self._linear(f"{layer}.attn_out", self._attended, x, linear.ADD),
                 *self._linear(f"{layer}.mlp_up", x, self._inner, _EPILOGUES[config.activation]),
@@ -117,29 +130,32 @@ class Transformer:
             ):
                 yield operation._replace(outputs_only=is_last)
 
-    def _linear(
-        self, name: str, source: Buffer, out: Buffer, epilogue: int, picks: int = 0
-    ) -> Iterator[Operation]:
+    def _linear(self, name: str, source: Buffer, out: Buffer, epilogue: int) -> Iterator[Operation]:
         """A linear layer. Whatever reads the residual stream reads it through a layer norm."""
-        has_norm = source is self._x
+        has_norm = source is self.x
         ready = self._inputs[source.width] if has_norm or self._format != FLOAT32 else source
-        x = Activations(self._format, ready.rows, address(self._scales), address(self._sums))
+        picks = address(self.picks) if name == HEAD else 0
+        mean_column = self._address(f"{name}.mean_column")
+        offsets = address(self._offsets) if mean_column else 0
+        x = Activations(self._format, ready.rows, address(self._scales), address(self._sums), offsets)
         if ready is not source:
-            gain, shift = (address(self._weights[f"{name}.{part}"]) for part in ("gain", "shift"))
+            affine = self._address(f"{name}.gain"), self._address(f"{name}.shift")
+            epsilon = self._config.norm_eps
             yield Operation(
-                Norm(source.rows, picks, source.width, has_norm, self._config.norm_eps, gain, shift, x)
+                Norm(source.rows, picks, source.width, has_norm, epsilon, *affine, mean_column, x)
             )
         weights = self._matrix(name, self._format, source.width, out.width)
         yield Operation(linear.Linear(x, weights, epilogue, out.rows), reads=(name, ready))
 
     def _matrix(self, name: str, format: int, inputs: int, outputs: int) -> linear.Weights:
-        def part(suffix: str) -> int:
-            return address(self._weights[f"{name}.{suffix}"])
+        panels, *vectors = (self._address(f"{name}.{part}") for part in ("weights", "bias", "scales", "sums"))
+        return linear.Weights(format, panels, padded(inputs), padded(outputs), *vectors)
 
-        scales, sums = (0, 0) if format == FLOAT32 else (part("scales"), part("sums"))
-        return linear.Weights(
-            format, part("weights"), padded(inputs), padded(outputs), part("bias"), scales, sums
-        )
+    def _address(self, name: str) -> int:
+        """0 for an array that this precision does not have."""
+        if name not in self._held and name in self._weights:
+            self._held[name] = self._weights[name]
+        return address(self._held[name]) if name in self._held else 0
 
     def _predict(self, rescoring: linear.Weights) -> Operation:
         x = self.head[-1].arguments.x
@@ -151,7 +167,5 @@ class Transformer:
         norm, head = self.head
         rough = self._matrix(ROUGH_HEAD, INT4, self._config.emb_dim, self._config.n_outputs)
         yield norm
-        yield Operation(head.arguments._replace(weights=rough))
-        yield self._predict(
-            head.arguments.weights._replace(address=address(self._weights[f"{HEAD}.columns"]))
-        )
+        yield Operation(head.arguments._replace(weights=rough._replace(bias=head.arguments.weights.bias)))
+        yield self._predict(head.arguments.weights._replace(address=self._address(f"{HEAD}.columns")))

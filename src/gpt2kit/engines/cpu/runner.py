@@ -1,32 +1,34 @@
 """Runs one set of weights: turns runs into the executor's records, and its results into arrays."""
 
-import threading
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from gpt2kit.config import GPTConfig
+from gpt2kit.engines import protocol
 from gpt2kit.engines.cpu.executor import Pass, Request, run_steps, run_task
 from gpt2kit.engines.cpu.kv_cache import PagedCache, PagePool, PageShape
 from gpt2kit.engines.cpu.program import HEAD_ROWS, Buffer, Operation, Program, Transformer, address
-from gpt2kit.engines.protocol import Engine, Floats, KVCache, Logits, Run, Scores, check_runs, check_tokens
+from gpt2kit.engines.protocol import Engine, Floats, KVCache, Logits, Run, Scores
 from gpt2kit.errors import ArgumentError, check_integer
 from gpt2kit.kernels import attention, linear
 from gpt2kit.kernels.attention import PAGE, Span
 from gpt2kit.kernels.compiler import task_function
 from gpt2kit.kernels.isa import PANEL, REGISTER_BITS
-from gpt2kit.kernels.microkernel import FLOAT32, INT8, LINE_BYTES
+from gpt2kit.kernels.microkernel import FLOAT32, INT8, INT16, LINE_BYTES
 from gpt2kit.kernels.records import Rows, ceil_div, dtype_of, padded
-from gpt2kit.kernels.sampling import Params, as_record
+from gpt2kit.kernels.sampling import NO_EDITS, Params, as_record
 from gpt2kit.kernels.softmax import LogSoftmax
 from gpt2kit.kernels.thread_pool import shared_pool
 from gpt2kit.system.disk_cache import Arrays
+from gpt2kit.system.locks import fork_safe_lock
 from gpt2kit.system.memory import available_memory
 
+FORMATS = {"float32": FLOAT32, "int16": INT16, "int8": INT8}
 PASS_ROWS = 1024  # tokens in one pass, or a whole window if that is longer
 _ROUGH_TOP_K = 64  # the 4-bit head is trusted to find at most this many best tokens
 _CERTAIN = np.broadcast_to(np.float32(0), 1)  # the logit of a token that has been sampled
-_NO_PARAMS = Params(0, 0, 0, 0, 0, 0)
+_NO_PARAMS = Params(0, 0, 0, 0, 0, NO_EDITS)
 
 
 class Runner:
@@ -39,11 +41,11 @@ class Runner:
         self, config: GPTConfig, weights: Arrays, format: int, cache_format: int, threads: int
     ) -> None:
         self.config = config
-        self.precision = "float32" if format == FLOAT32 else "int8"
-        self.free_rows = (12 if format == FLOAT32 else 6) * REGISTER_BITS // 512
+        self.precision = next(name for name in FORMATS if FORMATS[name] == format)
+        self.free_rows = (6 if format == INT8 else 12) * REGISTER_BITS // 512
         self._threads = threads
         self._task_function = task_function(run_task)
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
         self._max_rows = max(PASS_ROWS, config.context_length)
         self._model = Transformer(config, weights, format, cache_format, self._max_rows)
         self._rough_top_k = _ROUGH_TOP_K if format == INT8 else 0
@@ -64,20 +66,25 @@ class Runner:
         check_integer("a cache's capacity", capacity, 1, self.config.context_length)
         return PagedCache(self._pages, capacity)
 
+    def fork(self, cache: KVCache, length: int, capacity: int) -> KVCache:
+        protocol.check_fork(cache, length, capacity)
+        with self._lock:
+            return _checked(cache, self._pages.shape).fork(length, min(capacity, self.config.context_length))
+
     def cache_bytes(self, capacity: int) -> int:
         return ceil_div(capacity, PAGE) * self._pages.shape.bytes
 
     def available_bytes(self) -> int:
         return available_memory()
 
-    def draft(self) -> Engine | None:
+    def draft(self, tokens: int = 1) -> Engine | None:
         return None
 
     def logits(self, runs: Sequence[Run], vocabulary: int | None = None) -> list[Logits]:
         vocabulary = min(vocabulary or self.config.n_outputs, self.config.n_outputs)
         predictions: list[Logits] = []
         with self._lock:
-            for group in self._passes(runs):
+            for group in self._passes(runs, self._model.body):
                 requests = list(_requests(group, vocabulary))
                 for first in range(0, len(requests), HEAD_ROWS):
                     predictions += self._predict(
@@ -89,18 +96,16 @@ class Runner:
         self, runs: Sequence[Run], targets: Sequence[int], top: int = 0, groups: Floats | None = None
     ) -> Scores:
         model, vocabulary = self._model, self.config.n_outputs
-        check_tokens(targets, vocabulary)
+        protocol.check_targets(runs, targets, self.config)
         check_integer("top", top, 0, vocabulary)
-        if len(targets) != sum(run.outputs for run in runs):
-            raise ArgumentError("scoring needs exactly one target for each output")
         n_groups = 0 if groups is None else len(groups)
         members = Buffer(n_groups, vocabulary)
         members.array[:, :vocabulary] = groups if n_groups else 0
         target_ids = np.array(targets, np.int64)
-        results = np.empty((len(targets), 1 + n_groups + 2 * top), np.float32)
+        results = np.empty((len(targets), 2 + n_groups + 2 * top), np.float32)
         done = 0
         with self._lock:
-            for group in self._passes(runs):
+            for group in self._passes(runs, self._model.body):
                 outputs = sum(run.outputs for run in group)
                 for first in range(0, outputs, HEAD_ROWS):
                     out = Rows(address(results[done:]), results.strides[0])
@@ -109,24 +114,33 @@ class Runner:
                     picks = range(first, min(outputs, first + HEAD_ROWS))
                     self._run_head(Program([*model.head, reduce], model.current), picks, vocabulary)
                     done += len(picks)
-        logprobs, group_logprobs, top_logprobs, top_ids = np.split(
-            results, np.cumsum([1, n_groups, top]), axis=1
-        )
-        return Scores(logprobs[:, 0], top_ids.view(np.int32), top_logprobs, group_logprobs)
+        group_logprobs, top_logprobs, top_ids = np.split(results[:, 2:], [n_groups, n_groups + top], axis=1)
+        return Scores(results[:, 1], top_ids.view(np.int32), top_logprobs, group_logprobs, results[:, 0])
 
-    def _passes(self, runs: Sequence[Run]) -> Iterator[Sequence[Run]]:
+    def hidden_states(self, runs: Sequence[Run], layer: int) -> Floats:
+        protocol.check_layer(runs, layer, self.config)
+        states = np.empty((sum(run.outputs for run in runs), self.config.emb_dim), np.float32)
+        done = 0
+        with self._lock:
+            for group in self._passes(runs, self._model.hidden_states(layer)):
+                outputs = sum(run.outputs for run in group)
+                states[done : done + outputs] = self._model.x.array[:outputs, : self.config.emb_dim]
+                done += outputs
+        return states
+
+    def _passes(self, runs: Sequence[Run], body: Program) -> Iterator[Sequence[Run]]:
         """Run the body on as many runs as fit its buffers, and yield them while their outputs are there."""
-        check_runs(runs, self.config)
+        protocol.check_runs(runs, self.config)
         first = rows = 0
         for end, run in enumerate(runs):
             if rows + len(run.tokens) > self._max_rows:
-                yield self._run_body(runs[first:end])
+                yield self._run_body(body, runs[first:end])
                 first, rows = end, 0
             rows += len(run.tokens)
         if rows:
-            yield self._run_body(runs[first:])
+            yield self._run_body(body, runs[first:])
 
-    def _run_body(self, runs: Sequence[Run]) -> Sequence[Run]:
+    def _run_body(self, body: Program, runs: Sequence[Run]) -> Sequence[Run]:
         tokens: list[int] = []
         outputs = 0
         for index, run in enumerate(runs):
@@ -134,10 +148,7 @@ class Runner:
             tokens.extend(run.tokens)
             outputs += run.outputs
         self._model.tokens[: len(tokens)] = tokens
-        self._run(
-            self._model.body,
-            Pass(self._spans_address, len(runs), len(tokens), outputs, 0, self._scratch.rows),
-        )
+        self._run(body, Pass(self._spans_address, len(runs), len(tokens), outputs, 0, self._scratch.rows))
         for run in runs:
             if run.cache is not None:
                 run.cache.length += len(run.tokens)
@@ -149,7 +160,7 @@ class Runner:
         if run.cache is None:
             return Span(*rows, start=0, pages=0, originals=0, copied=0)
         cache = _checked(run.cache, self._pages.shape)
-        cache.reserve(cache.length + len(run.tokens))
+        cache.reserve(cache.length, cache.length + len(run.tokens))
         if cache.half_copy:
             cache.half_copy.length = min(cache.half_copy.length, cache.length)
         return Span(*rows, cache.length, cache.table_address, originals=0, copied=0)
@@ -187,10 +198,13 @@ class Runner:
         self._model.picks[: len(picks)] = picks
         self._run(program, Pass(0, 0, len(picks), len(picks), vocabulary, self._scratch.rows))
 
-    def _run(self, program: Program, current: Pass) -> None:
+    def _run(self, program: Program, current: Pass, steps: range | None = None) -> None:
+        """Run a program, or some of its steps."""
+        steps = range(len(program.steps)) if steps is None else steps
+        stride = program.steps.itemsize
         self._model.current[0] = current
-        steps = program.address, len(program.steps), program.steps.itemsize
-        shared_pool(self._threads).run(run_steps, self._task_function, *steps)
+        first = program.address + steps.start * stride
+        shared_pool(self._threads).run(run_steps, self._task_function, first, len(steps), stride)
 
 
 class HalfCacheDraft(Runner):
@@ -203,8 +217,8 @@ class HalfCacheDraft(Runner):
         copy = original.half_copy = original.half_copy or PagedCache(self._pages, original.capacity)
         copied = min(copy.length, original.length)
         copy.length = original.length + len(run.tokens)
-        copy.reserve(copy.length)
-        original.reserve(original.length)
+        copy.reserve(copied, copy.length)
+        original.reserve(original.length, original.length)
         rows = first_row, len(run.tokens), first_output, run.outputs
         return Span(*rows, original.length, copy.table_address, original.table_address, copied)
 
@@ -213,7 +227,7 @@ def _requests(runs: Sequence[Run], vocabulary: int) -> Iterator[Request]:
     for run in runs:
         shortlist = run.top_k if 0 < run.top_k < vocabulary else 0
         for params in run.sampling[: run.outputs]:
-            yield Request(shortlist, True, as_record(params, vocabulary))
+            yield Request(shortlist, True, as_record(params))
         for _ in range(len(run.sampling), run.outputs):
             yield Request(shortlist, False, _NO_PARAMS)
 
