@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from gpt2kit.inspection import inspect
     from gpt2kit.language_model import LanguageModel, load
     from gpt2kit.model import GPTModel
+    from gpt2kit.modules.checking import check
     from gpt2kit.training import finetune
 
 __version__ = "0.1.0"
@@ -19,6 +20,7 @@ __all__ = [
     "GPTConfig",
     "GPTModel",
     "LanguageModel",
+    "check",
     "finetune",
     "inspect",
     "load",
@@ -28,5 +30,5 @@ __all__ = [
 __getattr__ = import_on_use(
     __name__,
     without_torch={"language_model": ["LanguageModel", "load"], "classifier": ["load_classifier"]},
-    with_torch={"model": ["GPTModel"], "training": ["finetune"], "inspection": ["inspect"]},
+    with_torch={"model": ["GPTModel"], "training": ["finetune"], "inspection": ["inspect"], "modules.checking": ["check"]},
 )

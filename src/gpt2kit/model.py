@@ -7,19 +7,24 @@ the ones before it; a last layer turns each vector into a score for every possib
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from gpt2kit.checkpoints import Source, open_checkpoint
+from gpt2kit.checkpoints import LoadOptions, Source, open_checkpoint
 from gpt2kit.checkpoints.instantiate import instantiate
 from gpt2kit.config import GPTConfig
 from gpt2kit.errors import ArgumentError
 
 # Queries, keys and values in, gathered values out: all [batch, heads, time, head_dim].
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+Config = GPTConfig | Mapping[str, Any]  # notebooks keep theirs in a dict
+
+
+def _as_config(config: Config) -> GPTConfig:
+    return config if isinstance(config, GPTConfig) else GPTConfig.from_dict(config)
 
 
 class LayerNorm(nn.Module):
@@ -93,16 +98,25 @@ class MultiHeadAttention(nn.Module):
         return F.scaled_dot_product_attention(queries, keys, values, dropout_p=dropout, is_causal=True)
 
 
+class GELU(nn.GELU):
+    """GPT-2's activation: a ReLU with its corner rounded."""
+
+    def __init__(self) -> None:
+        super().__init__(approximate="tanh")  # 0.5 * x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3)))
+
+
+ACTIVATIONS = {"gelu_tanh": GELU, "gelu": nn.GELU, "relu": nn.ReLU}
+
+
 class FeedForward(nn.Module):
     """Works on each token alone: widen, bend, narrow again."""
 
-    def __init__(self, config: GPTConfig) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__()
-        # GPT-2's own is gelu_tanh: 0.5 * x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3)))
-        activations = {"gelu_tanh": nn.GELU(approximate="tanh"), "gelu": nn.GELU(), "relu": nn.ReLU()}
+        config = _as_config(config)
         self.layers = nn.Sequential(
             nn.Linear(config.emb_dim, config.inner_dim),  # [batch, time, 4 * emb_dim]
-            activations[config.activation],
+            ACTIVATIONS[config.activation](),
             nn.Linear(config.inner_dim, config.emb_dim),  # [batch, time, emb_dim]
         )
 
@@ -113,8 +127,9 @@ class FeedForward(nn.Module):
 class TransformerBlock(nn.Module):
     """Attention, then a feed-forward. Each reads a normalised copy of `x` and adds to `x`."""
 
-    def __init__(self, config: GPTConfig) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__()
+        config = _as_config(config)
         width = config.emb_dim
         self.norm1 = LayerNorm(width, config.norm_eps)
         self.att = MultiHeadAttention(
@@ -132,9 +147,9 @@ class TransformerBlock(nn.Module):
 class GPTModel(nn.Module):
     """Token ids `[batch, time]` in, next-token logits `[batch, time, vocab_size]` out."""
 
-    def __init__(self, config: GPTConfig | Mapping[str, Any]) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__()
-        self.config = config = config if isinstance(config, GPTConfig) else GPTConfig.from_dict(config)
+        self.config = config = _as_config(config)
         self.tok_emb = nn.Embedding(config.vocab_size, config.emb_dim)
         self.pos_emb = nn.Embedding(config.context_length, config.emb_dim)
         self.drop_emb = nn.Dropout(config.drop_rate)
@@ -193,7 +208,7 @@ class GPTModel(nn.Module):
                 layer.attend_override = None
 
     @classmethod
-    def from_pretrained(cls, source: Source = "124M", **options: Any) -> Self:
+    def from_pretrained(cls, source: Source = "124M", **options: Unpack[LoadOptions]) -> Self:
         """The model in `source`: a size, Hub id, folder or file. It is on the CPU, in eval mode.
 
         `options`, such as `n_heads` and `tokenizer`, are those of `gpt2kit.checkpoints.open_checkpoint`.

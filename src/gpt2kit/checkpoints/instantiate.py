@@ -28,10 +28,10 @@ class _SkipInitialisation(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def instantiate(cls: Callable[[GPTConfig], Module], checkpoint: Checkpoint) -> Module:
-    """`cls(checkpoint.config)` with a float32 copy of the weights, on the CPU and in eval mode.
+def instantiate(cls: Callable[[GPTConfig], Module], checkpoint: Checkpoint, *, copy: bool = True) -> Module:
+    """`cls(checkpoint.config)` with the weights in float32, on the CPU and in eval mode.
 
-    The class names its parameters as `GPTConfig.tensor_shapes` does.
+    The class names its parameters as `GPTConfig.tensor_shapes` does. Without `copy`, it shares the arrays.
     """
     config = checkpoint.config
     require_memory(4 * config.n_parameters, checkpoint.name)
@@ -40,7 +40,9 @@ def instantiate(cls: Callable[[GPTConfig], Module], checkpoint: Checkpoint) -> M
     if any(name not in checkpoint.tensors for name, _ in (*model.named_parameters(), *model.named_buffers())):
         model = cls(config)  # a subclass has tensors of its own, which do need initialising
     for name in checkpoint.tensors:
-        weights = as_tensor(checkpoint.tensors[name]).clone(memory_format=torch.contiguous_format)
+        weights = as_tensor(checkpoint.tensors[name])
+        if copy:
+            weights = weights.clone(memory_format=torch.contiguous_format)
         set_parameter(model, name, nn.Parameter(weights))
     if config.tie_head:
         set_parameter(model, "out_head.weight", model.get_parameter("tok_emb.weight"))

@@ -1,84 +1,160 @@
 """Look inside the model: attention, the residual stream, and the prediction forming."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Protocol
+from typing import NamedTuple, Protocol, Unpack
 
-from torch import nn
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
 
-from gpt2kit.checkpoints import Checkpoint, Source, open_checkpoint, use_tokenizer
-from gpt2kit.engines.protocol import check_tokens
+from gpt2kit.checkpoints import Checkpoint, LoadOptions, Source, open_checkpoint, use_tokenizer
+from gpt2kit.config import GPTConfig
+from gpt2kit.data.token_ids import as_token_ids
+from gpt2kit.engines.protocol import Engine
 from gpt2kit.errors import ArgumentError, check_integer
-from gpt2kit.inspection.recording import evaluating, likeliest, record
-from gpt2kit.inspection.trace import Candidate, Lens, Trace
+from gpt2kit.inspection.lens import read_lens
+from gpt2kit.inspection.outputs import Outputs
+from gpt2kit.inspection.recording import recording
+from gpt2kit.inspection.trace import Candidate, Followed, Lens, Trace
 from gpt2kit.model import GPTModel
-from gpt2kit.modules import build_model, checkpoint_of
-from gpt2kit.system.terminal import escape, token_label
-from gpt2kit.tokenizer import Tokenizer
+from gpt2kit.modules import build_model, checkpoint_of, read_module
+from gpt2kit.modules.running import evaluating
 
-__all__ = ["Candidate", "Lens", "Trace", "inspect"]
+__all__ = ["Candidate", "Followed", "LastPositions", "Lens", "Trace", "inspect", "inspect_last"]
+
+TokenIds = Sequence[int] | NDArray[np.integer] | Tensor
 
 
 class Loaded(Protocol):
     """What `gpt2kit.load` and `gpt2kit.load_classifier` return."""
 
     checkpoint: Checkpoint
+    engine: Engine
+
+
+class LastPositions(NamedTuple):
+    """The attention and the logit lens at a text's last few tokens."""
+
+    attention: NDArray[np.float32]  # [layer, head, position, tokens]
+    lens_tokens: NDArray[np.int64]  # [layer + 1, position]: the likeliest next token
+    lens_probabilities: NDArray[np.float32]  # [layer + 1, position]
 
 
 def inspect(
     model: nn.Module | Source | Loaded,
-    text: str,
+    text: str | TokenIds,
     *,
     top: int = 10,
-    n_heads: int | None = None,
-    tokenizer: Source | Tokenizer | None = None,
+    follow: str | int | Sequence[str | int] = (),
+    max_tokens: int | None = None,
+    **options: Unpack[LoadOptions],
 ) -> Trace:
-    """Run a text through a `GPTModel`, a source or a loaded model, and keep the `top` next tokens.
+    """Run a text through the model, and keep what happens on the way.
 
-    A `GPTModel` runs where it is and as it is, hooks included, but without dropout.
+    Args:
+        model: A `GPTModel`, which runs where it is and as it is, hooks included, but without dropout.
+            Or a source, the result of `gpt2kit.load`, or any module that it takes.
+        text: A string or token ids. They must fit the model's window.
+        top: How many next tokens to keep.
+        follow: Tokens, as text or ids, whose probability and rank to keep at every layer.
+        max_tokens: Run only this many tokens, from the start of the text.
+        options: For opening a source, as in `gpt2kit.load`.
+
+    Returns:
+        A `Trace` of NumPy arrays, with methods that draw them.
     """
     check_integer("top", top, 1)
-    checkpoint = _checkpoint(model, n_heads, tokenizer)
-    vocabulary = checkpoint.tokenizer
-    config = checkpoint.config
-    tokens = vocabulary.encode(text)
-    if not tokens:
-        raise ArgumentError("the text is empty: give at least one token to inspect")
-    if len(tokens) > config.context_length:
-        raise ArgumentError(
-            f"the text has {len(tokens):,} tokens and the model's window holds {config.context_length:,}: "
-            "inspect a shorter text"
-        )
-    check_tokens(tokens, config.vocab_size)
+    if max_tokens is not None:
+        check_integer("max_tokens", max_tokens, 1)
+    checkpoint, module = _open(model, options)
+    token_ids = checkpoint.tokenizer.encode_prompt(text) if isinstance(text, str) and text else text
+    tokens = _checked_tokens(token_ids, checkpoint.config, max_tokens)
+    outputs = Outputs(checkpoint)
+    followed = [outputs.find(item) for item in ([follow] if np.ndim(follow) == 0 else follow)]  # type: ignore[union-attr, arg-type]
 
-    module = model if isinstance(model, GPTModel) else build_model(checkpoint)
-    limit = None if config.n_labels else vocabulary.vocab_size  # padding ids have no text
+    module = module or build_model(checkpoint, copy=False)
     with evaluating(module):
-        attention, states = record(module, tokens)
-        lens_ids, lens_shares = (part[..., 0] for part in likeliest(module, states, 1, limit))
-        next_ids, next_shares = (part[0].tolist() for part in likeliest(module, states[-1, -1:], top, limit))
-
-    def name(output: int) -> str:
-        if config.n_labels:
-            return escape(str(checkpoint.labels[output]))
-        return token_label(vocabulary.token_bytes(output))
+        with recording(module, len(tokens), kept=len(tokens)) as record:
+            logits = module(_batch_of_one(tokens, module))[0].float().cpu()
+        hidden_states = torch.stack(record.hidden_states)
+        lens = read_lens(module, hidden_states, outputs.count, followed, outputs.probabilities)
+    best = outputs.probabilities(logits[-1])[: outputs.count].topk(min(top, outputs.count))
+    n_heads = record.attention.shape[1]
 
     return Trace(
         tokens=tokens,
-        labels=[token_label(vocabulary.token_bytes(token)) for token in tokens],
-        attention=attention.numpy(),
-        hidden_states=states.numpy(),
-        next_tokens=list(map(Candidate, next_ids, map(name, next_ids), next_shares)),
-        lens=Lens(lens_ids.numpy(), [list(map(name, row)) for row in lens_ids.tolist()], lens_shares.numpy()),
-        predicts="label" if config.n_labels else "next token",
+        labels=list(map(outputs.token_label, tokens)),
+        attention=record.attention.numpy(),
+        hidden_states=hidden_states.numpy(),
+        head_outputs=torch.stack(record.head_outputs).unflatten(-1, (n_heads, -1)).transpose(1, 2).numpy(),
+        mlp_activations=torch.stack(record.mlp_activations).numpy(),
+        logits=logits.numpy(),
+        next_tokens=[
+            Candidate(token, outputs.label(token), probability)
+            for token, probability in zip(best.indices.tolist(), best.values.tolist(), strict=True)
+        ],
+        lens=Lens(
+            tokens=lens.best_ids.numpy(),
+            labels=[list(map(outputs.label, row)) for row in lens.best_ids.tolist()],
+            probabilities=lens.best_probabilities.numpy(),
+        ),
+        followed=[
+            Followed(token, outputs.label(token), lens.followed_probabilities[..., i].numpy(), lens.followed_ranks[..., i].numpy())
+            for i, token in enumerate(followed)
+        ],
+        predicts="label" if checkpoint.config.n_labels else "next token",
     )
 
 
-def _checkpoint(model: object, n_heads: int | None, tokenizer: Source | Tokenizer | None) -> Checkpoint:
+def inspect_last(
+    model: GPTModel, token_ids: TokenIds, count: int = 1, vocab_size: int | None = None
+) -> LastPositions:
+    """The attention and the lens at the last `count` tokens alone: far less work and memory than a `Trace`.
+
+    Ids from `vocab_size` up, which only pad the model's table, are never predicted.
+    """
+    check_integer("count", count, 1)
+    tokens = _checked_tokens(token_ids, model.config)
+    with evaluating(model):
+        with recording(model, len(tokens), kept=min(count, len(tokens))) as record:
+            model.trf_blocks(model.embed(_batch_of_one(tokens, model)))
+        lens = read_lens(model, torch.stack(record.hidden_states), vocab_size)
+    return LastPositions(record.attention.numpy(), lens.best_ids.numpy(), lens.best_probabilities.numpy())
+
+
+def _open(model: object, options: LoadOptions) -> tuple[Checkpoint, GPTModel | None]:
+    """The model's checkpoint, and the user's own `GPTModel` if that is what must run."""
+    tokenizer = options.get("tokenizer")
+    if isinstance(model, GPTModel) and len(model.attention_layers) == len(model.trf_blocks):
+        return read_module(model, tokenizer), model
     if isinstance(model, nn.Module):
-        return checkpoint_of(model, tokenizer)
+        return checkpoint_of(model, tokenizer), None
     if isinstance(model, str | os.PathLike):
-        return open_checkpoint(model, n_heads=n_heads, tokenizer=tokenizer)
+        return open_checkpoint(model, **options), None
     if isinstance(checkpoint := getattr(model, "checkpoint", None), Checkpoint):
-        return use_tokenizer(replace(checkpoint), tokenizer)
+        hooked = getattr(getattr(model, "engine", None), "module", None)
+        return use_tokenizer(replace(checkpoint), tokenizer), hooked
     raise ArgumentError(f"model must be a GPTModel or a source such as '124M', not {type(model).__name__}")
+
+
+def _checked_tokens(token_ids: str | TokenIds, config: GPTConfig, max_tokens: int | None = None) -> list[int]:
+    if isinstance(token_ids, Tensor | np.ndarray) and token_ids.ndim == 2 and len(token_ids) == 1:
+        token_ids = token_ids[0]  # as text_to_token_ids gives them
+    if not isinstance(token_ids, Sequence | np.ndarray | Tensor) or getattr(token_ids, "ndim", 1) != 1:
+        raise ArgumentError(f"text must be a string or one text's token ids, not {type(token_ids).__name__}")
+    token_ids = token_ids[:max_tokens]
+    if len(token_ids) == 0:
+        raise ArgumentError("the text is empty: give at least one token to inspect")
+    if len(token_ids) > config.context_length:
+        raise ArgumentError(
+            f"the text has {len(token_ids):,} tokens and the model's window holds {config.context_length:,}: "
+            "inspect a shorter text, or only its start with max_tokens (--max-tokens)"
+        )
+    return as_token_ids(token_ids, config.vocab_size).tolist()
+
+
+def _batch_of_one(tokens: list[int], model: GPTModel) -> Tensor:
+    return torch.tensor([tokens], device=model.tok_emb.weight.device)

@@ -15,7 +15,7 @@ from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 from numpy.typing import NDArray
 
 from gpt2kit.errors import check_integer
@@ -137,12 +137,36 @@ def lens(
     return figure
 
 
+def followed(
+    names: Labels, probabilities: Floats, ranks: NDArray[np.int64], labels: Labels, position: int
+) -> Figure:
+    """`probabilities` and `ranks` are [followed token, layer + 1, token]."""
+    position = _index("position", position, len(labels))
+    figure = _figure(9, 3.8, f"Logit lens after\n{_quoted_ending(labels[: position + 1])}")
+    left, right = figure.subplots(1, 2)
+    layers = range(-1, ranks.shape[1] - 1)
+    lines = left.plot(layers, probabilities[..., position].T, marker="o")
+    right.plot(layers, ranks[..., position].T, marker="o")
+    left.set(ylabel="probability", ylim=(0, None))
+    left.yaxis.set_major_formatter(PercentFormatter(1))
+    right.set(ylabel="rank", yscale="log", ylim=(2 * max(5, ranks[..., position].max()), 0.8))
+    right.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    ticks = layers[:: math.ceil(len(layers) / 13)]
+    for axes in (left, right):
+        axes.set_xticks(ticks, ["emb.", *map(str, ticks[1:])])
+        axes.set_xlabel("after layer")
+        axes.grid(alpha=0.3)
+        axes.minorticks_off()
+        _plain(axes)
+    for text, name in zip(left.legend(lines, ["token"] * len(lines)).get_texts(), names, strict=True):
+        text.set(text=_fit(name, 24), **_TEXT)  # a legend would hide a name that starts with "_"
+    return figure
+
+
 def next_tokens(predicted: Labels, probabilities: Sequence[float], predicts: str, labels: Labels) -> Figure:
     shares = probabilities[:_BARS]
-    ending = "".join(labels).replace("␣", " ")
-    quoted = _drawable(ending[-60:])
-    quoted = quoted if len(ending) <= 60 and len(quoted) <= 60 else f"…{quoted[-60:]}"
-    figure = _figure(7, max(2.5, 1.3 + 0.3 * len(shares)), f"The {predicts} after\n“{quoted}”")
+    title = f"The {predicts} after\n{_quoted_ending(labels)}"
+    figure = _figure(7, max(2.5, 1.3 + 0.3 * len(shares)), title)
     axes = figure.subplots()
     bars = axes.barh(range(len(shares)), shares, color="#2171b5")
     percentages = [f"{share:.1%}" if share >= 0.001 else "<0.1%" for share in shares]
@@ -153,6 +177,11 @@ def next_tokens(predicted: Labels, probabilities: Sequence[float], predicts: str
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     _plain(axes)
     return figure
+
+
+def _quoted_ending(labels: Labels) -> str:
+    text = _drawable("".join(labels).replace("␣", " "))
+    return f"“{text}”" if len(text) <= 60 else f"“…{text[-60:]}”"
 
 
 def _index(name: str, index: int, count: int) -> int:

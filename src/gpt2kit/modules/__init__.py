@@ -1,0 +1,51 @@
+"""Between a Checkpoint and a live PyTorch module, which is run and compared before it is trusted."""
+
+from torch import nn
+
+from gpt2kit.checkpoints import Checkpoint, TokenizerLike, use_tokenizer
+from gpt2kit.checkpoints.instantiate import instantiate
+from gpt2kit.errors import CheckpointError
+from gpt2kit.model import GPTModel
+from gpt2kit.modules.comparison import compare, outputs_agree
+from gpt2kit.modules.diagnosis import diagnose
+from gpt2kit.modules.matching import match_layers
+
+__all__ = ["build_model", "checkpoint_of", "read_module"]
+
+
+def build_model(checkpoint: Checkpoint, *, copy: bool = True) -> GPTModel:
+    """The checkpoint as a float32 `GPTModel` on the CPU, in eval mode.
+
+    With `copy=False` it shares the checkpoint's arrays: quicker, for a model that will not be changed.
+    """
+    return instantiate(GPTModel, checkpoint, copy=copy)
+
+
+def checkpoint_of(module: nn.Module, tokenizer: TokenizerLike | None = None) -> Checkpoint:
+    """A module's weights as they are now, once a short run shows that it computes GPT-2 with them.
+
+    Float32 tensors on the CPU are shared, not copied: use the result before the module trains on.
+
+    Args:
+        module: A `GPTModel`, or a model named as the book's, the course's, nanoGPT's or transformers' is.
+        tokenizer: Takes the place of the tokenizer that the module was loaded with, or of GPT-2's.
+
+    Raises:
+        CheckpointError: The module computes something else. The message names the first layer that differs.
+    """
+    live = match_layers(module)
+    if not outputs_agree(live) and (differences := diagnose(compare(live))):
+        layer, cause = next(iter(differences.items()))
+        remedy = "run the module itself, or see gpt2kit.check(model)"
+        if isinstance(module, GPTModel) and live.hooked_layers():
+            remedy = 'gpt2kit.load(model, engine="torch") runs its hooks'
+        raise CheckpointError(
+            f"{type(module).__name__} does not compute GPT-2 with its weights. "
+            f"It differs first in {live.paths[layer] or 'its own forward'} ({cause}): {remedy}"
+        )
+    return use_tokenizer(live.checkpoint, tokenizer)
+
+
+def read_module(module: nn.Module, tokenizer: TokenizerLike | None = None) -> Checkpoint:
+    """As `checkpoint_of`, but without the run: for a caller that will run the module itself."""
+    return use_tokenizer(match_layers(module).checkpoint, tokenizer)

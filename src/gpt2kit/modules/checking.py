@@ -1,0 +1,123 @@
+"""`gpt2kit.check`: where, and why, someone's own GPT-2 goes wrong."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Unpack
+
+import torch
+from torch import Tensor, nn
+
+from gpt2kit.checkpoints import LoadOptions, Source, open_checkpoint
+from gpt2kit.config import GPTConfig
+from gpt2kit.modules.comparison import Comparison, compare
+from gpt2kit.modules.diagnosis import diagnose
+from gpt2kit.modules.loaded_weights import weight_problems
+from gpt2kit.modules.matching import LiveModel, match_layers, transformers_config
+from gpt2kit.modules.report import LayerResult, Report
+from gpt2kit.modules.running import replacing_weights
+
+_TOKENS = 24
+_ACTIVATION_NAMES = {"gelu_tanh": "GELU's tanh approximation", "gelu": "the exact GELU", "relu": "ReLU"}
+_DROPOUT_NOTE = "The model is in training mode, so dropout is left on: call model.eval() before you generate."
+
+
+def check(model: nn.Module, source: Source | None = None, **options: Unpack[LoadOptions]) -> Report:
+    """Run your own GPT-2 beside gpt2kit's, with the same weights, and find the modules that differ.
+
+    Args:
+        model: A module whose layers are named as in the book, the course, nanoGPT or transformers.
+            It may be trained or not, and is left as it was.
+        source: A size, Hub id, folder or file whose weights the model should hold. They are then compared too.
+        options: For opening `source`, as in `gpt2kit.load`.
+
+    Returns:
+        A `Report`, which has `ok` and `first_difference`, and prints as a table.
+    """
+    live = match_layers(model)
+    checkpoint = None if source is None else open_checkpoint(source, **options)
+    problems = list(weight_problems(live, checkpoint)) if checkpoint else []
+    expected = checkpoint.config if checkpoint else _stated_config(live)
+    wrong_settings = dict(_setting_problems(live, expected))
+
+    noise = torch.Generator().manual_seed(0)
+    with replacing_weights(model, partial(_as_if_trained, live, noise)):
+        comparison = compare(_held_to(match_layers(model), expected), _TOKENS)
+        causes = diagnose(comparison)
+    causes = {layer: _same_setting(layer, wrong_settings) or cause for layer, cause in causes.items()}
+    problems += (wrong_settings | causes).items()
+
+    has_dropout = any(isinstance(layer, nn.Dropout) and layer.training and layer.p for layer in model.modules())
+    return Report(
+        model=type(model).__name__,
+        reference=checkpoint.name if checkpoint else "GPT-2",
+        layers=_results(comparison, problems),
+        notes=[_DROPOUT_NOTE] if has_dropout else [],
+    )
+
+
+def _as_if_trained(live: LiveModel, noise: torch.Generator, weight: Tensor) -> Tensor:
+    """A new model's scales are all 1 and its shifts and biases all 0, which would hide their misuse."""
+    is_head_bias = "out_head" in live.paths and weight is getattr(live.layer("out_head"), "bias", None)
+    if weight.ndim != 1 or is_head_bias or weight.min() != weight.max():
+        return weight
+    return weight + torch.randn(weight.shape, generator=noise, device="cpu").to(weight)
+
+
+def _stated_config(live: LiveModel) -> GPTConfig:
+    """A model that carries a config is held to that. Any other is held to GPT-2's activation and eps."""
+    found = live.checkpoint.config
+    if transformers_config(live.module):
+        return found
+    stated = getattr(live.module, "config", None)
+    stated = stated if isinstance(stated, GPTConfig) else GPTConfig()
+    return replace(found, activation=stated.activation, norm_eps=stated.norm_eps)
+
+
+def _held_to(live: LiveModel, expected: GPTConfig) -> LiveModel:
+    settings = {name: getattr(expected, name) for name in ("n_heads", "activation", "norm_eps")}
+    return replace(live, checkpoint=replace(live.checkpoint, config=replace(live.checkpoint.config, **settings)))
+
+
+def _setting_problems(live: LiveModel, expected: GPTConfig) -> Iterator[tuple[str, str]]:
+    """A wrong setting is wrong even where these weights hardly show it. Settings are read in block 0."""
+    found = live.checkpoint.config
+    if found.norm_eps != expected.norm_eps:
+        yield "trf_blocks.0.norm1", f"eps is {found.norm_eps:g}, and should be {expected.norm_eps:g}"
+    if found.n_heads != expected.n_heads:
+        yield "trf_blocks.0.att", f"it has {found.n_heads} heads, and should have {expected.n_heads}"
+    if found.activation != expected.activation and "trf_blocks.0.ff.layers.1" in live.paths:
+        kind = "activation" if "relu" in (found.activation, expected.activation) else "GELU"
+        names = _ACTIVATION_NAMES[found.activation], _ACTIVATION_NAMES[expected.activation]
+        yield "trf_blocks.0.ff.layers.1", "another {}: this is {}, and should be {}".format(kind, *names)
+
+
+def _same_setting(layer: str, wrong_settings: dict[str, str]) -> str | None:
+    """The wrong setting, if any, of this layer's counterpart in block 0."""
+    part = layer.split(".", 2)[-1]
+    return wrong_settings.get("trf_blocks.0." + ("norm1" if "norm" in part else part))
+
+
+def _results(comparison: Comparison, problems: list[tuple[str, str]]) -> list[LayerResult]:
+    """A result for each of the module's layers, by its own name."""
+    paths = comparison.live.paths
+    words: dict[str, list[str]] = {}
+    for layer, problem in problems:
+        owner = layer if layer in paths else layer.rpartition(".")[0]  # a fused layer's is its attention
+        words.setdefault(owner, []).append(problem)
+
+    # A layer takes its place in the order at its first wrong step, or else when it has finished.
+    differences: dict[str, float] = {}
+    order = []
+    for step in comparison.steps:
+        if step.difference is not None:
+            differences[step.computed_by] = max(step.difference, differences.get(step.computed_by, 0))
+        if (step.difference or 0) > comparison.tolerance:
+            order.append(step.computed_by)
+        elif step.side == "output" and step.layer in paths:
+            order.append(step.layer)
+    return [
+        LayerResult(paths[layer], differences.get(layer), "; ".join(dict.fromkeys(words.get(layer, []))) or None)
+        for layer in dict.fromkeys(order)
+        if layer in differences or layer in words
+    ]

@@ -1,0 +1,165 @@
+"""Finds `GPTModel`'s layers, weights and settings in someone else's module."""
+
+from dataclasses import dataclass, replace
+from os.path import commonprefix
+from typing import Any
+
+import torch
+from torch import nn
+
+from gpt2kit.checkpoints import Checkpoint
+from gpt2kit.checkpoints.formats.huggingface import checkpoint_from
+from gpt2kit.checkpoints.formats.pickles import from_state_dict
+from gpt2kit.checkpoints.instantiate import origin_of
+from gpt2kit.checkpoints.layouts import QKV, bare_names, find_layout
+from gpt2kit.checkpoints.weights import Weights
+from gpt2kit.errors import ArgumentError, CheckpointError
+from gpt2kit.model import ACTIVATIONS
+
+_HEAD_COUNT_NAMES = ("num_heads", "n_heads", "n_head")
+_GPT2_HEAD_DIM = 64
+
+
+@dataclass(frozen=True)
+class LiveModel:
+    """A user's module, and the GPT-2 that its weights and settings describe."""
+
+    module: nn.Module
+    paths: dict[str, str]  # from GPTModel's name for a layer to the module's; "" is the whole model
+    checkpoint: Checkpoint
+
+    def layer(self, name: str) -> nn.Module:
+        """The module's layer for the one that GPTModel calls `name`."""
+        return self.module.get_submodule(self.paths[name])
+
+    def hooked_layers(self) -> list[str]:
+        """The module's names for its layers that have forward hooks."""
+        layers = self.module.named_modules()
+        return [path for path, layer in layers if layer._forward_hooks or layer._forward_pre_hooks]
+
+
+def match_layers(module: nn.Module) -> LiveModel:
+    """Read a module without running it. An error says what was looked for and not found."""
+    if not isinstance(module, nn.Module):
+        raise ArgumentError(f"the model must be a torch module, not {type(module).__name__}")
+    parameters = {path: weight.detach() for path, weight in module.named_parameters(remove_duplicate=False)}
+    paths = _find_paths(module, list(parameters))
+    origin = origin_of(module)
+    name = origin.name if origin else type(module).__name__
+
+    weights = Weights(from_state_dict(parameters), name)
+    config = weights.infer_config(**_read_settings(module, paths))
+    config, tensors = weights.assemble(config, optional_biases=True)
+    checkpoint = checkpoint_from(name, config, tensors, transformers_config(module))
+    if origin and len(origin.labels) == config.n_labels:
+        checkpoint = replace(origin, config=config, tensors=checkpoint.tensors)
+    elif origin:  # it has a new head
+        checkpoint = replace(checkpoint, load_tokenizer=origin.load_tokenizer, template=origin.template)
+    return LiveModel(module, paths, replace(checkpoint, format="module"))
+
+
+def transformers_config(module: nn.Module) -> dict[str, Any]:
+    """What config.json would hold, if the module is or wraps one of transformers'. Otherwise empty."""
+    configs = (getattr(part, "config", None) for part in module.modules())
+    return next((config.to_dict() for config in configs if hasattr(config, "to_diff_dict")), {})  # type: ignore[union-attr]
+
+
+def _find_paths(module: nn.Module, parameter_paths: list[str]) -> dict[str, str]:
+    owners = {bare: path.rpartition(".")[0] for path, bare in bare_names(parameter_paths).items()}
+    layout = find_layout(owners)
+    if layout is None:
+        raise CheckpointError(
+            f"{type(module).__name__} is not a GPT-2 that gpt2kit can match. It looked for layers such as "
+            "trf_blocks[0].att.W_query (the book's names), transformer_blocks[0].attention.W_query "
+            "(the course's) and h[0].attn.c_attn (transformers' and nanoGPT's): use one of those spellings"
+        )
+
+    def find(name: str, leaf: str = "weight") -> str:
+        wanted = layout.name(f"{name}.{leaf}")
+        if wanted not in owners:
+            raise CheckpointError(
+                f"{type(module).__name__} has no parameter {wanted}, which GPT-2 needs: add it or rename it"
+            )
+        _refuse_transposed(module, owners[wanted])
+        return owners[wanted]
+
+    paths = {"": "", "tok_emb": find("tok_emb"), "pos_emb": find("pos_emb")}
+    for block in (f"trf_blocks.{i}" for i in range(layout.count_blocks(owners))):
+        for norm in (f"{block}.norm1", f"{block}.norm2"):
+            paths[norm] = find(norm, "scale")
+        for linear in (*QKV, "att.out_proj", "ff.layers.0", "ff.layers.2"):
+            path = find(f"{block}.{linear}")
+            if layout.place(f"{block}.{linear}.weight").third is None:  # a fused layer equals none of ours
+                paths[f"{block}.{linear}"] = path
+        paths[block] = _common_parent(paths[f"{block}.norm1"], paths[f"{block}.norm2"])
+        paths[f"{block}.att"] = _child_holding(paths[f"{block}.att.out_proj"], paths[block])
+        paths[f"{block}.ff"] = _child_holding(paths[f"{block}.ff.layers.0"], paths[block])
+        feed_forward = _common_parent(paths[f"{block}.ff.layers.0"], paths[f"{block}.ff.layers.2"])
+        if activation := _find_activation(module.get_submodule(feed_forward)):
+            paths[f"{block}.ff.layers.1"] = f"{feed_forward}.{activation}"
+    paths["trf_blocks"] = paths["trf_blocks.0"].removesuffix("._orig_mod").rpartition(".")[0]
+    paths["final_norm"] = find("final_norm", "scale")
+    if head := owners.get(layout.name("out_head.weight"), owners.get("score.weight")):
+        paths["out_head"] = head
+    return paths
+
+
+def _refuse_transposed(module: nn.Module, path: str) -> None:
+    layer = module.get_submodule(path)
+    if isinstance(layer, nn.Linear) and layer.in_features != layer.out_features == layer.weight.shape[-1]:
+        raise CheckpointError(f"{path}.weight is transposed: nn.Linear keeps its weight as [out, in]")
+
+
+def _common_parent(*paths: str) -> str:
+    return ".".join(commonprefix([path.split(".") for path in paths]))
+
+
+def _child_holding(path: str, parent: str) -> str:
+    return f"{parent}.{path.removeprefix(parent).split('.')[1]}"
+
+
+def _find_activation(feed_forward: nn.Module) -> str | None:
+    """The name of the one layer that has no weights and is not dropout."""
+    names = [
+        name
+        for name, layer in feed_forward.named_children()
+        if not isinstance(layer, nn.Dropout) and not list(layer.parameters())
+    ]
+    return names[0] if len(names) == 1 else None
+
+
+def _read_settings(module: nn.Module, paths: dict[str, str]) -> dict[str, Any]:
+    """What the weights do not show, as the first block has it. Where it is silent, GPT-2's own.
+
+    Nothing here is trusted: the comparison fails if a setting is wrong, or differs in a later block.
+    """
+    activation = paths.get("trf_blocks.0.ff.layers.1")
+    norm = module.get_submodule(paths["trf_blocks.0.norm1"])
+    dropouts = (layer.p for layer in module.modules() if isinstance(layer, nn.Dropout))
+    return {
+        "n_heads": _count_heads(module.get_submodule(paths["trf_blocks.0.att"]), len(next(norm.parameters()))),
+        "activation": _identify(module.get_submodule(activation)) if activation else "gelu_tanh",
+        "norm_eps": getattr(norm, "eps", 1e-5),
+        "drop_rate": next(dropouts, 0.0),
+    }
+
+
+def _count_heads(attention: nn.Module, width: int) -> int:
+    for name in _HEAD_COUNT_NAMES:
+        if count := getattr(attention, name, 0):
+            return count
+    head_dim = getattr(attention, "head_dim", _GPT2_HEAD_DIM)
+    if width % head_dim:
+        raise CheckpointError(
+            f"{type(attention).__name__} does not say how many heads it has. gpt2kit looked for "
+            f"{', '.join(_HEAD_COUNT_NAMES)} and head_dim: give it one of those attributes"
+        )
+    return width // head_dim
+
+
+def _identify(activation: nn.Module) -> str:
+    """An activation is known by what it computes, since every notebook writes its own GELU."""
+    inputs = torch.linspace(-4, 4, 17, device="cpu").view(1, 1, -1)
+    outputs = activation.forward(inputs.clone())
+    matches = (name for name, known in ACTIVATIONS.items() if torch.allclose(known()(inputs), outputs, atol=1e-5))
+    return next(matches, "gelu_tanh")
