@@ -1,10 +1,14 @@
 import copy
 import io
+from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
-from checkpoints.foreign import COURSE_CONFIG, CourseModel, assert_same_logits, book_model, randomised
+from checkpoints.foreign import COURSE_CONFIG, TOKENS, CourseAttention, CourseModel, assert_same_logits, book_model, logits, randomised
+from support import TINY, tiny_oracle
 from torch import nn
+from transformers import GPT2Config, GPT2ForSequenceClassification
 
 import gpt2kit
 from gpt2kit import GPTConfig, GPTModel
@@ -88,12 +92,93 @@ def test_other_peoples_modules(oracle):
     assert_same_logits(build_model(checkpoint_of(nn.DataParallel(oracle))), oracle)
 
 
-def test_a_module_that_is_no_longer_gpt2_is_refused(model):
-    model.trf_blocks[1].att.num_heads = 2
-    with pytest.raises(gpt2kit.Error, match="layers differ in n_heads"):
+@pytest.mark.parametrize("switch", [{"scale_attn_by_inverse_layer_idx": True}, {"scale_attn_weights": False}])
+def test_transformers_switches_are_honoured(switch):
+    oracle = tiny_oracle(vocab_size=40, **switch)
+    np.testing.assert_allclose(gpt2kit.load(oracle).logits(TOKENS), logits(oracle), atol=1e-4)
+
+
+def test_transformers_other_heads(oracle):
+    assert_same_logits(build_model(checkpoint_of(oracle.transformer)), oracle)
+    for pad_id in range(4):  # one of which ends the tokens that the module is run on
+        config = GPT2Config(**TINY, vocab_size=4, pad_token_id=pad_id, id2label={0: "no", 1: "yes"})
+        assert checkpoint_of(GPT2ForSequenceClassification(config)).labels == ("no", "yes")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_a_module_is_left_as_it_was(dtype):
+    module = book_model().to(dtype).train()
+    before, seed = {p: p.data_ptr() for p in module.parameters()}, torch.get_rng_state()
+    with torch.autocast("cpu"):
+        checkpoint_of(module)
+    assert all((p.dtype, p.data_ptr()) == (dtype, address) for p, address in before.items())
+    assert all(layer.training for layer in module.modules()) and torch.equal(torch.get_rng_state(), seed)
+
+
+def test_a_compiled_module_is_not_compiled_again():
+    def refuse(graph, inputs):
+        raise AssertionError("compiled")
+
+    module = book_model()
+    assert_same_logits(build_model(checkpoint_of(torch.compile(module, backend=refuse))), module)
+
+
+def test_a_head_count_that_is_not_stated_is_checked():
+    class Silent(CourseAttention):
+        def __init__(self, config):
+            super().__init__(config)
+            self.count = vars(self).pop("n_heads")
+
+        def forward(self, x):
+            with patch.object(self, "n_heads", self.count, create=True):
+                return super().forward(x)
+
+    def module(width, n_heads):
+        return CourseModel(COURSE_CONFIG | {"embedding_dim": width, "n_heads": n_heads}, Silent)
+
+    assert checkpoint_of(module(128, 2)).config.n_heads == 2
+    with pytest.raises(gpt2kit.Error, match=r"first in transformer_blocks\.0\.attention "):
+        checkpoint_of(module(128, 4))
+    with pytest.raises(gpt2kit.Error, match="looked for num_heads"):
+        checkpoint_of(module(12, 3))
+
+
+def steer_late(layer, inputs, output):
+    output[:, 12:] += torch.linspace(0, 0.01, 12)
+
+
+DIFFERENCES = {
+    "trf_blocks.1.att": lambda model: setattr(model.trf_blocks[1].att, "attend", lambda q, k, v: v),
+    "trf_blocks.1.ff.layers.1": lambda model: model.trf_blocks[1].ff.layers.__setitem__(1, nn.ReLU()),
+    "trf_blocks.1.norm2": lambda model: setattr(model.trf_blocks[1].norm2, "eps", 0.1),
+    "trf_blocks.0": lambda model: model.trf_blocks[0].register_forward_hook(steer_late),
+    "final_norm": lambda model: model.final_norm.register_forward_pre_hook(lambda _, x: x[0].flip(-1)),
+    "its own forward": lambda model: model.register_forward_hook(lambda _, __, x: x / 0.7),
+}
+
+
+@pytest.mark.parametrize("where", DIFFERENCES)
+def test_a_module_that_computes_something_else_is_refused(model, where):
+    DIFFERENCES[where](model)
+    with pytest.raises(gpt2kit.Error, match=rf"first in {where} .*engine=\"torch\""):
         checkpoint_of(model)
-    model.trf_blocks[0].ff.layers[1] = nn.SiLU()
-    with pytest.raises(gpt2kit.Error, match="neither GELU nor ReLU"):
-        checkpoint_of(model)
-    with pytest.raises(gpt2kit.Error, match="not a GPT-2"):
-        checkpoint_of(nn.Linear(2, 2))
+
+
+def test_every_way_in_refuses_it():
+    module, classifier = book_model(), book_model()
+    classifier.out_head = nn.Linear(12, 2)
+    for faulty in (module, classifier):
+        faulty.trf_blocks[1].att.mask.zero_()
+    for call in (
+        lambda: gpt2kit.load(module),
+        lambda: gpt2kit.load(module, engine="torch"),
+        lambda: gpt2kit.inspect(module, TOKENS),
+        lambda: gpt2kit.load_classifier(classifier),
+    ):
+        with pytest.raises(gpt2kit.Error, match=r"trf_blocks\.1\.att \(no causal mask"):
+            call()
+
+
+def test_a_hook_that_only_watches_is_no_difference(model):
+    model.trf_blocks[0].register_forward_hook(lambda *_: None)
+    assert_same_logits(build_model(checkpoint_of(model)), model)

@@ -20,6 +20,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from llms_from_scratch import ch03, ch04, ch05
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+from transformers import AutoTokenizer
 
 import gpt2kit
 from gpt2kit import textbook
@@ -128,6 +130,48 @@ def test_attention_is_the_books():
     assert ours.out is ours.out_proj  # which the course's own loader assigns to
     x = torch.randn(2, 4, 5)
     torch.testing.assert_close(ours(x), theirs(x))
+
+
+def test_the_layer_classes_are_the_books():
+    x = torch.randn(2, 5, 12)
+    for name, arguments in [("LayerNorm", [12]), ("GELU", []), ("FeedForward", [BOOK_CONFIG]), ("TransformerBlock", [BOOK_CONFIG])]:
+        theirs, ours = randomised(getattr(ch04, name)(*arguments)), getattr(textbook, name)(*arguments).eval()
+        assert not ours.load_state_dict(theirs.state_dict(), strict=False).missing_keys
+        torch.testing.assert_close(ours(x), theirs(x))
+
+
+@pytest.mark.parametrize("num_batches", [None, 2, 9])
+def test_losses_are_the_books(num_batches):
+    model, tokens = book_model(), torch.randint(40, (7, 6))
+    loader = DataLoader(TensorDataset(tokens[:, :-1], tokens[:, 1:]), batch_size=3)
+    expected = ch05.calc_loss_loader(loader, model, "cpu", num_batches)
+    assert textbook.calc_loss_loader(loader, model, "cpu", num_batches) == pytest.approx(expected)
+    assert np.isnan(textbook.calc_loss_loader([], model, "cpu", num_batches))
+    losses = [module.calc_loss_batch(*next(iter(loader)), model, "cpu") for module in (textbook, ch05)]
+    torch.testing.assert_close(*(torch.autograd.grad(loss, model.tok_emb.weight) for loss in losses))
+
+
+def test_the_tokenizer_answers_as_transformers_does():
+    ours, theirs = textbook.gpt_tokenizer("gpt2"), AutoTokenizer.from_pretrained("openai-community/gpt2")
+    texts = ["Hippopotamuses yawn.\n🦉", "Fine.<|endoftext|>"]
+    assert len(ours) == len(theirs)
+    assert ours.tokenize(texts[0]) == theirs.tokenize(texts[0])
+    assert ours(texts[0]).input_ids == theirs(texts[0]).input_ids
+    assert ours(texts) == dict(theirs(texts))
+    for ids in (13, [34389, 628], torch.tensor([50256, 220])):
+        tokens = ours.convert_ids_to_tokens(ids)
+        assert tokens == theirs.convert_ids_to_tokens(ids)
+        assert ours.convert_tokens_to_ids(tokens) == theirs.convert_tokens_to_ids(tokens)
+    theirs.pad_token = theirs.eos_token
+    for side in ("right", "left"):
+        ours.padding_side = theirs.padding_side = side
+        batch = ours(texts, return_tensors="pt", padding=True).to("cpu")
+        torch.testing.assert_close(batch, dict(theirs(texts, return_tensors="pt", padding=True)))
+    assert ours.batch_decode(batch.input_ids, skip_special_tokens=True) == [texts[0], "Fine."]
+    with pytest.raises(ValueError, match="padding=True"):
+        ours(texts, return_tensors="pt")
+    with pytest.raises(ValueError, match="from 0 to 50256"):
+        ours.convert_ids_to_tokens([50257])
 
 
 def test_token_helpers(tiktoken_gpt2):

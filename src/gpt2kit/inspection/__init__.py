@@ -20,8 +20,7 @@ from gpt2kit.inspection.outputs import Outputs
 from gpt2kit.inspection.recording import recording
 from gpt2kit.inspection.trace import Candidate, Followed, Lens, Trace
 from gpt2kit.model import GPTModel
-from gpt2kit.modules import build_model, checkpoint_of, read_module
-from gpt2kit.modules.running import evaluating
+from gpt2kit.modules import build_model, checkpoint_of, evaluating, read_module
 
 __all__ = ["Candidate", "Followed", "LastPositions", "Lens", "Trace", "inspect", "inspect_last"]
 

@@ -9,8 +9,9 @@ from gpt2kit.model import GPTModel
 from gpt2kit.modules.comparison import compare, outputs_agree
 from gpt2kit.modules.diagnosis import diagnose
 from gpt2kit.modules.matching import match_layers
+from gpt2kit.modules.running import evaluating
 
-__all__ = ["build_model", "checkpoint_of", "read_module"]
+__all__ = ["build_model", "checkpoint_of", "evaluating", "read_module"]
 
 
 def build_model(checkpoint: Checkpoint, *, copy: bool = True) -> GPTModel:
@@ -37,8 +38,8 @@ def checkpoint_of(module: nn.Module, tokenizer: TokenizerLike | None = None) -> 
     if not outputs_agree(live) and (differences := diagnose(compare(live))):
         layer, cause = next(iter(differences.items()))
         remedy = "run the module itself, or see gpt2kit.check(model)"
-        if isinstance(module, GPTModel) and live.hooked_layers():
-            remedy = 'gpt2kit.load(model, engine="torch") runs its hooks'
+        if isinstance(module, GPTModel):
+            remedy = 'gpt2kit.load(model, engine="torch") runs it as it is, hooks included'
         raise CheckpointError(
             f"{type(module).__name__} does not compute GPT-2 with its weights. "
             f"It differs first in {live.paths[layer] or 'its own forward'} ({cause}): {remedy}"

@@ -95,6 +95,8 @@ def _guesses(comparison: Comparison, step: Step) -> Guesses:
             yield from _combined(AttentionMistake, partial(_attention, layer(f"{block}.att"), *projections))  # type: ignore[arg-type]
         case ("ff.layers.1", "output") | ("ff.layers.2", "input"):
             yield from _activations(tensor("ff.layers.0"))
+        case ("trf_blocks", "input") | ("", "input"):
+            yield "the positions' embeddings are not added", comparison.tensors["tok_emb", "output"]
         case "norm1", "input":
             yield "the norms come after the layers: GPT-2's come before", tensor("", "input") + tensor("att")
         case "norm2", "input":

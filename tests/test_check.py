@@ -1,0 +1,202 @@
+"""gpt2kit.check, on the book's own source with one line at a time got wrong."""
+
+import copy
+import inspect
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from checkpoints.foreign import BOOK_CONFIG, COURSE_CONFIG, CourseModel, book_model, randomised
+from llms_from_scratch import ch03, ch04
+from support import tiny_oracle
+from torch import nn
+
+import gpt2kit
+from gpt2kit import textbook
+
+CLASSES = (ch03.MultiHeadAttention, ch04.LayerNorm, ch04.GELU, ch04.FeedForward, ch04.TransformerBlock, ch04.GPTModel)
+SOURCE = "\n".join(map(inspect.getsource, CLASSES))
+ATTENTION, NORM, BLOCK = "trf_blocks.0.att", "trf_blocks.0.norm1", "trf_blocks.0"
+ACTIVATION = "trf_blocks.0.ff.layers.1"
+# The right code, the wrong code, the module to be named, and the words to be said.
+MISTAKES = [
+    (" / keys.shape[-1]**0.5", "", ATTENTION, "no scaling"),
+    ("keys.shape[-1]**0.5", "self.d_out**0.5", ATTENTION, "whole width"),
+    ("keys.shape[-1]**0.5", "keys.shape[-1]", ATTENTION, "its square root"),
+    ("attn_scores.masked_fill_(", "attn_scores.masked_fill(", ATTENTION, "no causal mask"),
+    ("-torch.inf", "0", ATTENTION, "to 0, not to -inf"),
+    ("[:num_tokens, :num_tokens]", "[:num_tokens, :num_tokens].T", ATTENTION, "reversed"),
+    ("queries @ keys.transpose", "keys @ queries.transpose", ATTENTION, "queries and keys are swapped"),
+    ("0.5, dim=-1)", "0.5, dim=-2)", ATTENTION, "over the queries"),
+    ("(attn_weights @ values).transpose(1, 2)", "attn_weights @ values", ATTENTION, "joined by a reshape"),
+    ("self.dropout(attn_weights)", "nn.functional.dropout(attn_weights)", ATTENTION, "dropout is left on"),
+    ("self.out_proj(context_vec)", "context_vec", ATTENTION, "never calls trf_blocks.0.att.out_proj"),
+    (", unbiased=False", "", NORM, "unbiased"),
+    ("torch.sqrt(var + self.eps)", "(var + self.eps)", NORM, "square root"),
+    (" + self.shift", "", NORM, "shift is not added"),
+    ("1e-5", "1e-6", NORM, "eps is 1e-06"),
+    ("    GELU(),", "    nn.GELU(),", ACTIVATION, "another GELU"),
+    ("    GELU(),", "    nn.ReLU(),", ACTIVATION, "ReLU"),
+    ("    GELU(),", "    nn.SiLU(),", ACTIVATION, "SiLU"),
+    ("0.044715", "0.44715", ACTIVATION, "not GPT-2's GELU"),
+    ("x = x + shortcut", "pass", BLOCK, "attention is missing; the shortcut (residual connection) around the feed"),
+    ("block\n        shortcut = x\n        x = self.norm2", "block\n        x = self.norm2", BLOCK, "take it anew"),
+    ("self.norm2(x)", "self.norm1(x)", BLOCK, "never calls trf_blocks.0.norm2"),
+    ("self.drop_shortcut(x)", "nn.functional.dropout(x, 0.1)", BLOCK, "dropout is left on"),
+    ("x = self.final_norm(x)", "pass", "", "never calls final_norm"),
+    ("tok_embeds + pos_embeds", "tok_embeds", "", "positions' embeddings are not added"),
+    ("return logits", "return logits.softmax(-1)", "", "probabilities"),
+]
+
+
+def student_model(*changes, **config):
+    source = SOURCE
+    for right, wrong in changes:
+        assert right in source
+        source = source.replace(right, wrong)
+    names = {"torch": torch, "nn": nn}
+    exec(source, names)
+    torch.manual_seed(0)
+    return names["GPTModel"](BOOK_CONFIG | config)
+
+
+def problems(report):
+    return {layer.name: layer.problem for layer in report.layers if layer.problem}
+
+
+@pytest.mark.parametrize("trained", [False, True])
+@pytest.mark.parametrize(("right", "wrong", "where", "words"), MISTAKES)
+def test_a_mistake_is_found_and_said(right, wrong, where, words, trained):
+    model = student_model((right, wrong))
+    report = gpt2kit.check(randomised(model) if trained else model)
+    assert (report.ok, report.first_difference) == (False, where)
+    assert words in problems(report)[where] and words in str(report)
+    if where != NORM:  # which is in five places; and no right module is blamed
+        assert set(problems(report)) == {where, where.replace("0", "1", 1)}
+
+
+def test_several_mistakes_at_once():
+    changes = [mistake[:2] for mistake in MISTAKES if mistake[3] in ("no scaling", "no causal mask", "unbiased")]
+    found = problems(gpt2kit.check(student_model(*changes)))
+    assert "no scaling" in found[ATTENTION] and "no causal mask" in found[ATTENTION]
+    assert "unbiased" in found["final_norm"]
+
+
+def test_a_mistake_shows_at_full_width_and_in_half_precision():
+    model = student_model((", unbiased=False", ""), emb_dim=1600, n_heads=25, n_layers=1).bfloat16()
+    assert list(problems(gpt2kit.check(model))) == [NORM, "trf_blocks.0.norm2", "final_norm"]
+
+
+def test_the_courses_names_are_reported():
+    model = CourseModel(COURSE_CONFIG)
+    model.transformer_blocks[1].attention.mask.zero_()
+    assert gpt2kit.check(model).first_difference == "transformer_blocks.1.attention"
+
+
+def with_classifier_head():
+    model = book_model()
+    model.out_head = nn.Linear(12, 2)
+    return model
+
+
+RIGHT_MODELS = {
+    "the book's, new": lambda: ch04.GPTModel(BOOK_CONFIG),
+    "the book's, trained": book_model,
+    "the book's, in bfloat16": lambda: book_model().bfloat16(),
+    "the book's classifier": with_classifier_head,
+    "the course's": lambda: CourseModel(COURSE_CONFIG),
+    "ours": lambda: gpt2kit.GPTModel(BOOK_CONFIG),
+    "ours, with ReLU": lambda: gpt2kit.GPTModel(BOOK_CONFIG | {"activation": "relu"}),
+    "transformers'": lambda: tiny_oracle(vocab_size=40, activation_function="gelu"),
+}
+
+
+@pytest.mark.parametrize("kind", RIGHT_MODELS)
+def test_a_right_model_passes_and_is_left_as_it_was(kind):
+    model = RIGHT_MODELS[kind]()
+    before, modes, seed = copy.deepcopy(model.state_dict()), [m.training for m in model.modules()], torch.get_rng_state()
+    report = gpt2kit.check(model)
+    assert (report.ok, report.first_difference) == (True, None)
+    assert {layer.name for layer in report.layers} <= dict(model.named_modules()).keys()
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+    assert [m.training for m in model.modules()] == modes and torch.equal(torch.get_rng_state(), seed)
+
+
+def test_training_mode_is_noted():
+    assert "model.eval()" in str(gpt2kit.check(book_model().train()))
+    assert "dropout" not in str(gpt2kit.check(book_model()))
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("source")
+    tiny_oracle(vocab_size=40, n_positions=16, n_embd=12, bos_token_id=0, eos_token_id=0).save_pretrained(folder)
+    return folder
+
+
+def loaded(source, **config):
+    model = book_model(**config)
+    textbook.load_weights_into_gpt(model, textbook.download_and_load_gpt2(source.name, source.parent)[1])
+    return model
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "words"),
+    [
+        ("trf_blocks.1.att.out_proj.weight", lambda weight, _: weight.T, "is transposed"),
+        ("trf_blocks.0.norm2.scale", lambda weight, _: torch.ones(12), "scale is not loaded"),
+        ("out_head.weight", lambda weight, _: torch.randn(40, 12), "weight is not loaded"),
+        ("pos_emb.weight", lambda weight, _: weight[:8], "has shape [8, 12]"),
+        ("tok_emb.weight", lambda weight, _: weight + 0.01, "as by training"),
+        ("trf_blocks.0.att.W_key.weight", lambda _, model: model.trf_blocks[0].att.W_query.weight, "att.W_query.weight"),
+        ("trf_blocks.0.att.W_value.bias", lambda *_: None, "biases were dropped"),
+    ],
+)
+def test_a_wrong_tensor_is_named(source, name, change, words):
+    model, (layer, _, leaf) = loaded(source), name.rpartition(".")
+    changed = change(model.get_parameter(name), model)
+    setattr(model.get_submodule(layer), leaf, changed if changed is None else nn.Parameter(changed.clone()))
+    found = problems(gpt2kit.check(model, source))
+    assert list(found) == [layer] and words in found[layer]
+
+
+def test_the_right_weights_pass_and_the_wrong_shape_does_not(source):
+    assert gpt2kit.check(loaded(source), source).ok
+    assert gpt2kit.check(loaded(source).half(), source).ok
+    assert "2 heads, and should have 3" in problems(gpt2kit.check(loaded(source, n_heads=2), source))[ATTENTION]
+    assert "qkv_bias=True" in str(gpt2kit.check(book_model(qkv_bias=False), source))
+    with pytest.raises(gpt2kit.Error, match="n_layers is 3"):
+        gpt2kit.check(book_model(n_layers=3), source)
+
+
+def test_a_module_that_cannot_be_matched_or_run():
+    transposed = book_model()
+    transposed.trf_blocks[1].ff.layers[0].weight = nn.Parameter(torch.zeros(12, 48))
+    for model, message in [
+        ("124M", "must be a torch module"),
+        (nn.Linear(2, 2), r"looked for .*trf_blocks\[0\]\.att\.W_query"),
+        (student_model(("norm2", "second_norm")), r"no parameter trf_blocks\.0\.norm2\.scale"),
+        (transposed, r"trf_blocks\.1\.ff\.layers\.0\.weight is transposed"),
+        (student_model(("keys.transpose(2, 3)", "keys")), r"trf_blocks\.0\.att raised RuntimeError"),
+        (student_model(("return logits", "pass")), "returns no tensor of floats: .* looked for logits"),
+    ]:
+        with pytest.raises(gpt2kit.Error, match=message):
+            gpt2kit.check(model)
+
+
+def test_a_notebook_shows_a_table_of_text():
+    model = student_model((", unbiased=False", ""))
+    type(model).__name__ = "<b>"
+    page = ElementTree.fromstring(f"<div>{gpt2kit.check(model)._repr_html_()}</div>")
+    rows = {row[0].text: row[2].text for row in page.iter("tr")}
+    assert "unbiased" in rows[NORM] and rows["trf_blocks.*.att"] == rows["<b>"] == "ok"
+
+
+@pytest.mark.weights
+def test_gpt2_passes_until_its_variance_is_unbiased():
+    model = gpt2kit.GPTModel.from_pretrained("124M")
+    assert gpt2kit.check(model, "124M").ok
+    norm = model.trf_blocks[7].norm2
+    norm.forward = lambda x: norm.scale * (x - x.mean(-1, True)) / (x.var(-1, keepdim=True) + 1e-5).sqrt() + norm.shift
+    with pytest.raises(gpt2kit.Error, match=r"trf_blocks\.7\.norm2 \(the variance is unbiased"):
+        gpt2kit.load(model)
