@@ -14,7 +14,14 @@ from torch import nn
 import gpt2kit
 from gpt2kit import textbook
 
-CLASSES = (ch03.MultiHeadAttention, ch04.LayerNorm, ch04.GELU, ch04.FeedForward, ch04.TransformerBlock, ch04.GPTModel)
+CLASSES = (
+    ch03.MultiHeadAttention,
+    ch04.LayerNorm,
+    ch04.GELU,
+    ch04.FeedForward,
+    ch04.TransformerBlock,
+    ch04.GPTModel,
+)
 SOURCE = "\n".join(map(inspect.getsource, CLASSES))
 ATTENTION, NORM, BLOCK = "trf_blocks.0.att", "trf_blocks.0.norm1", "trf_blocks.0"
 ACTIVATION = "trf_blocks.0.ff.layers.1"
@@ -39,10 +46,20 @@ MISTAKES = [
     ("    GELU(),", "    nn.ReLU(),", ACTIVATION, "ReLU"),
     ("    GELU(),", "    nn.SiLU(),", ACTIVATION, "SiLU"),
     ("0.044715", "0.44715", ACTIVATION, "not GPT-2's GELU"),
-    ("x = x + shortcut", "pass", BLOCK, "attention is missing; the shortcut (residual connection) around the feed"),
-    ("block\n        shortcut = x\n        x = self.norm2", "block\n        x = self.norm2", BLOCK, "take it anew"),
+    (
+        "x = x + shortcut",
+        "pass",
+        BLOCK,
+        "attention is missing; the shortcut (residual connection) around the feed",
+    ),
+    (
+        "block\n        shortcut = x\n        x = self.norm2",
+        "block\n        x = self.norm2",
+        BLOCK,
+        "take it anew",
+    ),
     ("self.norm2(x)", "self.norm1(x)", BLOCK, "never calls trf_blocks.0.norm2"),
-    ("self.drop_shortcut(x)", "nn.functional.dropout(x, 0.1)", BLOCK, "dropout is left on"),
+    ("self.drop_resid(x)", "nn.functional.dropout(x, 0.1)", BLOCK, "dropout is left on"),
     ("x = self.final_norm(x)", "pass", "", "never calls final_norm"),
     ("tok_embeds + pos_embeds", "tok_embeds", "", "positions' embeddings are not added"),
     ("return logits", "return logits.softmax(-1)", "", "probabilities"),
@@ -76,7 +93,9 @@ def test_a_mistake_is_found_and_said(right, wrong, where, words, trained):
 
 
 def test_several_mistakes_at_once():
-    changes = [mistake[:2] for mistake in MISTAKES if mistake[3] in ("no scaling", "no causal mask", "unbiased")]
+    changes = [
+        mistake[:2] for mistake in MISTAKES if mistake[3] in ("no scaling", "no causal mask", "unbiased")
+    ]
     found = problems(gpt2kit.check(student_model(*changes)))
     assert "no scaling" in found[ATTENTION] and "no causal mask" in found[ATTENTION]
     assert "unbiased" in found["final_norm"]
@@ -114,7 +133,11 @@ RIGHT_MODELS = {
 @pytest.mark.parametrize("kind", RIGHT_MODELS)
 def test_a_right_model_passes_and_is_left_as_it_was(kind):
     model = RIGHT_MODELS[kind]()
-    before, modes, seed = copy.deepcopy(model.state_dict()), [m.training for m in model.modules()], torch.get_rng_state()
+    before, modes, seed = (
+        copy.deepcopy(model.state_dict()),
+        [m.training for m in model.modules()],
+        torch.get_rng_state(),
+    )
     report = gpt2kit.check(model)
     assert (report.ok, report.first_difference) == (True, None)
     assert {layer.name for layer in report.layers} <= dict(model.named_modules()).keys()
@@ -130,7 +153,9 @@ def test_training_mode_is_noted():
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     folder = tmp_path_factory.mktemp("source")
-    tiny_oracle(vocab_size=40, n_positions=16, n_embd=12, bos_token_id=0, eos_token_id=0).save_pretrained(folder)
+    tiny_oracle(vocab_size=40, n_positions=16, n_embd=12, bos_token_id=0, eos_token_id=0).save_pretrained(
+        folder
+    )
     return folder
 
 
@@ -148,7 +173,11 @@ def loaded(source, **config):
         ("out_head.weight", lambda weight, _: torch.randn(40, 12), "weight is not loaded"),
         ("pos_emb.weight", lambda weight, _: weight[:8], "has shape [8, 12]"),
         ("tok_emb.weight", lambda weight, _: weight + 0.01, "as by training"),
-        ("trf_blocks.0.att.W_key.weight", lambda _, model: model.trf_blocks[0].att.W_query.weight, "att.W_query.weight"),
+        (
+            "trf_blocks.0.att.W_key.weight",
+            lambda _, model: model.trf_blocks[0].att.W_query.weight,
+            "att.W_query.weight",
+        ),
         ("trf_blocks.0.att.W_value.bias", lambda *_: None, "biases were dropped"),
     ],
 )
@@ -163,7 +192,9 @@ def test_a_wrong_tensor_is_named(source, name, change, words):
 def test_the_right_weights_pass_and_the_wrong_shape_does_not(source):
     assert gpt2kit.check(loaded(source), source).ok
     assert gpt2kit.check(loaded(source).half(), source).ok
-    assert "2 heads, and should have 3" in problems(gpt2kit.check(loaded(source, n_heads=2), source))[ATTENTION]
+    assert (
+        "2 heads, and should have 3" in problems(gpt2kit.check(loaded(source, n_heads=2), source))[ATTENTION]
+    )
     assert "qkv_bias=True" in str(gpt2kit.check(book_model(qkv_bias=False), source))
     with pytest.raises(gpt2kit.Error, match="n_layers is 3"):
         gpt2kit.check(book_model(n_layers=3), source)
@@ -197,6 +228,8 @@ def test_gpt2_passes_until_its_variance_is_unbiased():
     model = gpt2kit.GPTModel.from_pretrained("124M")
     assert gpt2kit.check(model, "124M").ok
     norm = model.trf_blocks[7].norm2
-    norm.forward = lambda x: norm.scale * (x - x.mean(-1, True)) / (x.var(-1, keepdim=True) + 1e-5).sqrt() + norm.shift
+    norm.forward = lambda x: (
+        norm.scale * (x - x.mean(-1, True)) / (x.var(-1, keepdim=True) + 1e-5).sqrt() + norm.shift
+    )
     with pytest.raises(gpt2kit.Error, match=r"trf_blocks\.7\.norm2 \(the variance is unbiased"):
         gpt2kit.load(model)

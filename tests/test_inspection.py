@@ -74,9 +74,13 @@ def test_gpt2_s_trace_equals_transformers():
 def test_a_model_in_training_is_read_without_dropout_and_left_as_it_was(model):
     expected = gpt2kit.inspect(model, TEXT)
     model.train().trf_blocks[0].eval()
-    before = [(part.training, len(part._forward_hooks), len(part._forward_pre_hooks)) for part in model.modules()]
+    before = [
+        (part.training, len(part._forward_hooks), len(part._forward_pre_hooks)) for part in model.modules()
+    ]
     np.testing.assert_array_equal(gpt2kit.inspect(model, TEXT).hidden_states, expected.hidden_states)
-    assert [(part.training, len(part._forward_hooks), len(part._forward_pre_hooks)) for part in model.modules()] == before
+    assert [
+        (part.training, len(part._forward_hooks), len(part._forward_pre_hooks)) for part in model.modules()
+    ] == before
 
 
 def test_a_replaced_attention_step_runs_and_stays(model):

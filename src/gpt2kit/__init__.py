@@ -30,5 +30,10 @@ __all__ = [
 __getattr__ = import_on_use(
     __name__,
     without_torch={"language_model": ["LanguageModel", "load"], "classifier": ["load_classifier"]},
-    with_torch={"model": ["GPTModel"], "training": ["finetune"], "inspection": ["inspect"], "modules.checking": ["check"]},
+    with_torch={
+        "model": ["GPTModel"],
+        "training": ["finetune"],
+        "inspection": ["inspect"],
+        "modules.checking": ["check"],
+    },
 )

@@ -98,14 +98,12 @@ class MultiHeadAttention(nn.Module):
         return F.scaled_dot_product_attention(queries, keys, values, dropout_p=dropout, is_causal=True)
 
 
-class GELU(nn.GELU):
-    """GPT-2's activation: a ReLU with its corner rounded."""
-
-    def __init__(self) -> None:
-        super().__init__(approximate="tanh")  # 0.5 * x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3)))
-
-
-ACTIVATIONS = {"gelu_tanh": GELU, "gelu": nn.GELU, "relu": nn.ReLU}
+ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    # GPT-2's own: 0.5 * x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3)))
+    "gelu_tanh": lambda: nn.GELU(approximate="tanh"),
+    "gelu": nn.GELU,
+    "relu": nn.ReLU,
+}
 
 
 class FeedForward(nn.Module):

@@ -5,7 +5,16 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
-from checkpoints.foreign import COURSE_CONFIG, TOKENS, CourseAttention, CourseModel, assert_same_logits, book_model, logits, randomised
+from checkpoints.foreign import (
+    COURSE_CONFIG,
+    TOKENS,
+    CourseAttention,
+    CourseModel,
+    assert_same_logits,
+    book_model,
+    logits,
+    randomised,
+)
 from support import TINY, tiny_oracle
 from torch import nn
 from transformers import GPT2Config, GPT2ForSequenceClassification

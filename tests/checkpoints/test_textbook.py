@@ -134,7 +134,12 @@ def test_attention_is_the_books():
 
 def test_the_layer_classes_are_the_books():
     x = torch.randn(2, 5, 12)
-    for name, arguments in [("LayerNorm", [12]), ("GELU", []), ("FeedForward", [BOOK_CONFIG]), ("TransformerBlock", [BOOK_CONFIG])]:
+    for name, arguments in [
+        ("LayerNorm", [12]),
+        ("GELU", []),
+        ("FeedForward", [BOOK_CONFIG]),
+        ("TransformerBlock", [BOOK_CONFIG]),
+    ]:
         theirs, ours = randomised(getattr(ch04, name)(*arguments)), getattr(textbook, name)(*arguments).eval()
         assert not ours.load_state_dict(theirs.state_dict(), strict=False).missing_keys
         torch.testing.assert_close(ours(x), theirs(x))

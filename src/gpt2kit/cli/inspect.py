@@ -1,4 +1,3 @@
-import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -19,7 +18,8 @@ if TYPE_CHECKING:
 @options.expand_groups
 def inspect(
     text: Annotated[
-        str | None, Argument(help="The text to run, a .bin or .npy file of token ids, or - for standard input.")
+        str | None,
+        Argument(help="The text to run, a .bin or .npy file of token ids, or - for standard input."),
     ] = None,
     file: Annotated[Path | None, Option(help="Read the text or the token ids from this file.")] = None,
     out: Annotated[Path | None, Option(help="A folder for the pictures. Without it, none are drawn.")] = None,
@@ -28,7 +28,8 @@ def inspect(
     head: Annotated[int, Option(help="The head of head.png, from 0.")] = 0,
     top: Annotated[int, Option(help="How many next tokens to list.")] = 10,
     follow: Annotated[
-        list[str] | None, Option(help="A token to follow through the layers, such as ' Paris'. May be repeated.")
+        list[str] | None,
+        Option(help="A token to follow through the layers, such as ' Paris'. May be repeated."),
     ] = None,
     max_tokens: Annotated[int | None, Option(help="Run only this many tokens, from the start.")] = None,
     start: Annotated[
@@ -65,7 +66,9 @@ def inspect(
     for path in paths:
         check_destination(path, overwrite)
     given = _read_input(text, file, encoding)
-    trace = gpt2kit.inspect(model, given, top=top, follow=follow or (), max_tokens=max_tokens, **vars(opening))
+    trace = gpt2kit.inspect(
+        model, given, top=top, follow=follow or (), max_tokens=max_tokens, **vars(opening)
+    )
     figures = {path: pictures[path.name](trace) for path in paths}  # all are drawn before any is written
     for path, figure in figures.items():
         with atomic_path(path, overwrite) as temporary:
@@ -91,15 +94,22 @@ def _read_input(text: str | None, file: Path | None, encoding: str | None) -> "s
 
     if (text is None) == (file is None):
         raise ArgumentError("give either a text or --file")
-    if text is not None and text != "-" and not (is_token_file(text) and os.path.isfile(text)):
+    if text is not None and text != "-" and not (is_token_file(text) and Path(text).is_file()):
         return text
     source = text or str(file)
-    return read_token_file(source) if is_token_file(source) else read_text(source, encoding).removesuffix("\n")
+    return (
+        read_token_file(source) if is_token_file(source) else read_text(source, encoding).removesuffix("\n")
+    )
 
 
 def _as_json(trace: "Trace", paths: list[Path]) -> dict[str, object]:
     followed = [
-        {"token": token, "label": label, "probabilities": probabilities[:, -1].tolist(), "ranks": ranks[:, -1].tolist()}
+        {
+            "token": token,
+            "label": label,
+            "probabilities": probabilities[:, -1].tolist(),
+            "ranks": ranks[:, -1].tolist(),
+        }
         for token, label, probabilities, ranks in trace.followed
     ]
     return {

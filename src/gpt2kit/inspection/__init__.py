@@ -101,7 +101,12 @@ def inspect(
             probabilities=lens.best_probabilities.numpy(),
         ),
         followed=[
-            Followed(token, outputs.label(token), lens.followed_probabilities[..., i].numpy(), lens.followed_ranks[..., i].numpy())
+            Followed(
+                token,
+                outputs.label(token),
+                lens.followed_probabilities[..., i].numpy(),
+                lens.followed_ranks[..., i].numpy(),
+            )
             for i, token in enumerate(followed)
         ],
         predicts="label" if checkpoint.config.n_labels else "next token",

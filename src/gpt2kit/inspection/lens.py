@@ -1,7 +1,6 @@
 """The logit lens: what the model would predict from a hidden state, if it stopped there."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -26,7 +25,7 @@ def read_lens(
     hidden_states: Tensor,
     vocab_size: int | None = None,
     followed: Sequence[int] = (),
-    to_probabilities: Callable[[Tensor], Tensor] = partial(torch.softmax, dim=-1),
+    to_probabilities: Callable[[Tensor], Tensor] = lambda logits: logits.softmax(-1),
 ) -> Readings:
     """Send hidden states [layer + 1, token, width] through the final norm and the head.
 

@@ -1,6 +1,5 @@
 """What the rows of a model's head stand for: tokens, or a classifier's labels."""
 
-import torch
 from torch import Tensor
 
 from gpt2kit.checkpoints import Checkpoint
@@ -20,8 +19,6 @@ class Outputs:
 
     def probabilities(self, logits: Tensor) -> Tensor:
         """A softmax over the last axis; for a classifier, the scores that `gpt2kit classify` gives."""
-        if self.checkpoint.config.n_labels:
-            return torch.from_numpy(self.checkpoint.label_scores(logits.cpu().numpy())).float()
         return logits.softmax(-1)
 
     def token_label(self, token: int) -> str:
@@ -43,12 +40,14 @@ class Outputs:
             return int(wanted)
         if labels := self.checkpoint.labels:
             if wanted not in labels:
-                raise ArgumentError(f"{wanted!r} is not a label: follow one of {', '.join(map(escape, labels))}")
+                raise ArgumentError(
+                    f"{wanted!r} is not a label: follow one of {', '.join(map(escape, labels))}"
+                )
             return labels.index(wanted)
         tokens = self.checkpoint.tokenizer.encode(wanted, continues=True)
         if len(tokens) != 1:
             spelled = " ".join(map(self.token_label, tokens))
             raise ArgumentError(
-                f"{wanted!r} is {len(tokens)} tokens ({spelled}): follow one token. Most words begin with a space"
+                f"{wanted!r} is {len(tokens)} tokens ({spelled}): follow one. Most words start with a space"
             )
         return self.find(tokens[0])

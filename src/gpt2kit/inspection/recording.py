@@ -49,7 +49,9 @@ def recording(model: GPTModel, length: int, kept: int) -> Iterator[Recording]:
 
     with ExitStack() as stack:
         stack.enter_context(model.override_attention(partial(attend, layer) for layer in layers))
-        stack.enter_context(model.trf_blocks[0].register_forward_pre_hook(partial(keep, record.hidden_states)))
+        stack.enter_context(
+            model.trf_blocks[0].register_forward_pre_hook(partial(keep, record.hidden_states))
+        )
         for block, layer in zip(model.trf_blocks, layers, strict=True):
             mlp_down = block.get_submodule("ff.layers.2")
             stack.enter_context(layer.out_proj.register_forward_pre_hook(partial(keep, record.head_outputs)))
@@ -78,5 +80,7 @@ def _measured_weights(attend: Attend, queries: Tensor, keys: Tensor) -> Tensor:
     _, _, length, head_dim = keys.shape
     one_hot = torch.eye(length, head_dim * math.ceil(length / head_dim)).to(keys)
     constant = attend(queries, keys, torch.zeros_like(keys))  # what it gives whatever the values are
-    parts = [attend(queries, keys, part.expand_as(keys).clone()) - constant for part in one_hot.split(head_dim, 1)]
+    parts = [
+        attend(queries, keys, part.expand_as(keys).clone()) - constant for part in one_hot.split(head_dim, 1)
+    ]
     return torch.cat(parts, -1)[0, :, :, :length]

@@ -13,7 +13,7 @@ from gpt2kit.config import GPTConfig
 from gpt2kit.modules.comparison import Comparison, compare
 from gpt2kit.modules.diagnosis import diagnose
 from gpt2kit.modules.loaded_weights import weight_problems
-from gpt2kit.modules.matching import LiveModel, match_layers, transformers_config
+from gpt2kit.modules.matching import LiveModel, match_layers, transformers_settings
 from gpt2kit.modules.report import LayerResult, Report
 from gpt2kit.modules.running import replacing_weights
 
@@ -28,7 +28,7 @@ def check(model: nn.Module, source: Source | None = None, **options: Unpack[Load
     Args:
         model: A module whose layers are named as in the book, the course, nanoGPT or transformers.
             It may be trained or not, and is left as it was.
-        source: A size, Hub id, folder or file whose weights the model should hold. They are then compared too.
+        source: A size, Hub id, folder or file whose weights the model should hold. They are compared too.
         options: For opening `source`, as in `gpt2kit.load`.
 
     Returns:
@@ -47,7 +47,9 @@ def check(model: nn.Module, source: Source | None = None, **options: Unpack[Load
     causes = {layer: _same_setting(layer, wrong_settings) or cause for layer, cause in causes.items()}
     problems += (wrong_settings | causes).items()
 
-    has_dropout = any(isinstance(layer, nn.Dropout) and layer.training and layer.p for layer in model.modules())
+    has_dropout = any(
+        isinstance(layer, nn.Dropout) and layer.training and layer.p for layer in model.modules()
+    )
     return Report(
         model=type(model).__name__,
         reference=checkpoint.name if checkpoint else "GPT-2",
@@ -67,7 +69,7 @@ def _as_if_trained(live: LiveModel, noise: torch.Generator, weight: Tensor) -> T
 def _stated_config(live: LiveModel) -> GPTConfig:
     """A model that carries a config is held to that. Any other is held to GPT-2's activation and eps."""
     found = live.checkpoint.config
-    if transformers_config(live.module):
+    if transformers_settings(live.module):
         return found
     stated = getattr(live.module, "config", None)
     stated = stated if isinstance(stated, GPTConfig) else GPTConfig()
@@ -76,7 +78,9 @@ def _stated_config(live: LiveModel) -> GPTConfig:
 
 def _held_to(live: LiveModel, expected: GPTConfig) -> LiveModel:
     settings = {name: getattr(expected, name) for name in ("n_heads", "activation", "norm_eps")}
-    return replace(live, checkpoint=replace(live.checkpoint, config=replace(live.checkpoint.config, **settings)))
+    return replace(
+        live, checkpoint=replace(live.checkpoint, config=replace(live.checkpoint.config, **settings))
+    )
 
 
 def _setting_problems(live: LiveModel, expected: GPTConfig) -> Iterator[tuple[str, str]]:
@@ -117,7 +121,9 @@ def _results(comparison: Comparison, problems: list[tuple[str, str]]) -> list[La
         elif step.side == "output" and step.layer in paths:
             order.append(step.layer)
     return [
-        LayerResult(paths[layer], differences.get(layer), "; ".join(dict.fromkeys(words.get(layer, []))) or None)
+        LayerResult(
+            paths[layer], differences.get(layer), "; ".join(dict.fromkeys(words.get(layer, []))) or None
+        )
         for layer in dict.fromkeys(order)
         if layer in differences or layer in words
     ]

@@ -79,7 +79,9 @@ def compare(live: LiveModel, length: int = _FEW_TOKENS) -> Comparison:
         ours = _whole(reference, live)(token_ids).clone()
         result = _checked_result(live, result, ours)
         _take_step(comparison, "", "output", ours, result)
-    comparison.is_random = relative_difference(_checked_result(live, again, ours), result) > comparison.tolerance
+    comparison.is_random = (
+        relative_difference(_checked_result(live, again, ours), result) > comparison.tolerance
+    )
     return comparison
 
 
@@ -100,7 +102,9 @@ def _before_layer(comparison: Comparison, name: str, call: Call, _: nn.Module, a
     _take_step(comparison, name, "input", args[0], call.input)
 
 
-def _after_layer(comparison: Comparison, name: str, call: Call, _: nn.Module, __: Any, output: Tensor) -> None:
+def _after_layer(
+    comparison: Comparison, name: str, call: Call, _: nn.Module, __: Any, output: Tensor
+) -> None:
     _take_step(comparison, name, "output", output, call.output)
 
 
@@ -121,7 +125,9 @@ def _probe(live: LiveModel, length: int) -> Tensor:
     """[1, length] token ids, the same at every call."""
     config = live.checkpoint.config
     length = min(_MANY_TOKENS if live.hooked_layers() else length, config.context_length)
-    token_ids = torch.randint(config.vocab_size, (1, length), generator=torch.Generator().manual_seed(0), device="cpu")
+    token_ids = torch.randint(
+        config.vocab_size, (1, length), generator=torch.Generator().manual_seed(0), device="cpu"
+    )
     # transformers' classifiers answer for the last token that is not padding.
     if token_ids[0, -1].item() == getattr(getattr(live.module, "config", None), "pad_token_id", None):
         token_ids[0, -1] = (token_ids[0, -1] + 1) % config.vocab_size

@@ -105,8 +105,14 @@ def _guesses(comparison: Comparison, step: Step) -> Guesses:
             yield "the feed-forward reads the block's input, without attention's result", tensor("", "input")
         case "", "output" if block:
             yield "the shortcut (residual connection) around the feed-forward is missing", tensor("ff")
-            yield "the shortcut around the feed-forward adds the normalised input", tensor("norm2") + tensor("ff")
-            yield "the second shortcut adds the block's input: take it anew", tensor("", "input") + tensor("ff")
+            yield (
+                "the shortcut around the feed-forward adds the normalised input",
+                tensor("norm2") + tensor("ff"),
+            )
+            yield (
+                "the second shortcut adds the block's input: take it anew",
+                tensor("", "input") + tensor("ff"),
+            )
         case "", "output":
             yield "it returns probabilities, not logits", tensor("out_head").softmax(-1)
 

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from gpt2kit.checkpoints import Checkpoint
+from gpt2kit.checkpoints.layouts import QKV
 from gpt2kit.checkpoints.tensors import Floats
 from gpt2kit.errors import ArgumentError
 from gpt2kit.modules.matching import LiveModel
@@ -28,10 +29,10 @@ def weight_problems(live: LiveModel, source: Checkpoint) -> Iterator[tuple[str, 
             continue
         found, wanted = _tensor(ours, name), _tensor(source, name)
         layer, _, leaf = name.rpartition(".")
-        if wanted is None and found is not None and found.any():
+        if wanted is None and not _is_zero(found):
             yield layer, f"it has a {leaf}, which {source.name} lacks"
-        elif found is None and wanted is not None and wanted.any():
-            yield layer, f"{source.name}'s query, key and value biases were dropped: set qkv_bias=True"
+        elif layer.endswith(QKV) and leaf == "bias" and _is_zero(found) and not _is_zero(wanted):
+            yield layer, "the query, key and value biases were dropped: set qkv_bias=True, and load them"
         elif found is not None and wanted is not None and not _equal(found, wanted, rounding):
             yield layer, f"its {leaf} {_cause(name, found, wanted, source, rounding)}"
 
@@ -40,6 +41,10 @@ def _tensor(checkpoint: Checkpoint, name: str) -> Floats | None:
     if name == "out_head.weight" and checkpoint.config.tie_head:
         name = "tok_emb.weight"
     return checkpoint.tensors.get(name)
+
+
+def _is_zero(tensor: Floats | None) -> bool:
+    return tensor is None or not tensor.any()
 
 
 def _cause(name: str, found: Floats, wanted: Floats, source: Checkpoint, rounding: torch.finfo) -> str:

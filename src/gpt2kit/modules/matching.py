@@ -1,19 +1,25 @@
 """Finds `GPTModel`'s layers, weights and settings in someone else's module."""
 
 from dataclasses import dataclass, replace
-from os.path import commonprefix
+from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from gpt2kit.checkpoints import Checkpoint
-from gpt2kit.checkpoints.formats.huggingface import checkpoint_from
+from gpt2kit.checkpoints.checkpoint import default_labels
+from gpt2kit.checkpoints.formats import transformers_config
 from gpt2kit.checkpoints.formats.pickles import from_state_dict
 from gpt2kit.checkpoints.instantiate import origin_of
 from gpt2kit.checkpoints.layouts import QKV, bare_names, find_layout
+from gpt2kit.checkpoints.sources import Folder, LocalFolder, resolve
+from gpt2kit.checkpoints.tensors import LazyTensors
+from gpt2kit.checkpoints.tokenizer_files import run_folder, tokenizer_loader
 from gpt2kit.checkpoints.weights import Weights
-from gpt2kit.errors import ArgumentError, CheckpointError
+from gpt2kit.config import GPTConfig
+from gpt2kit.errors import ArgumentError, CheckpointError, Error
 from gpt2kit.model import ACTIVATIONS
 
 _HEAD_COUNT_NAMES = ("num_heads", "n_heads", "n_head")
@@ -50,18 +56,46 @@ def match_layers(module: nn.Module) -> LiveModel:
     weights = Weights(from_state_dict(parameters), name)
     config = weights.infer_config(**_read_settings(module, paths))
     config, tensors = weights.assemble(config, optional_biases=True)
-    checkpoint = checkpoint_from(name, config, tensors, transformers_config(module))
-    if origin and len(origin.labels) == config.n_labels:
-        checkpoint = replace(origin, config=config, tensors=checkpoint.tensors)
-    elif origin:  # it has a new head
-        checkpoint = replace(checkpoint, load_tokenizer=origin.load_tokenizer, template=origin.template)
-    return LiveModel(module, paths, replace(checkpoint, format="module"))
+    if origin is None:
+        return LiveModel(module, paths, _new_checkpoint(module, config, tensors))
+    checkpoint = replace(origin, format="module", config=config, tensors=tensors)
+    if len(origin.labels) != config.n_labels:  # it has a new head
+        checkpoint = replace(checkpoint, labels=default_labels(config), problem_type=None)
+    return LiveModel(module, paths, checkpoint)
 
 
-def transformers_config(module: nn.Module) -> dict[str, Any]:
-    """What config.json would hold, if the module is or wraps one of transformers'. Otherwise empty."""
-    configs = (getattr(part, "config", None) for part in module.modules())
-    return next((config.to_dict() for config in configs if hasattr(config, "to_diff_dict")), {})  # type: ignore[union-attr]
+def transformers_settings(module: nn.Module, attribute: str = "config") -> dict[str, Any]:
+    """The `config` or `generation_config` of a module that is or wraps one of transformers'. Else empty."""
+    for part in module.modules():
+        config: Any = getattr(part, attribute, None)
+        if hasattr(config, "to_diff_dict"):
+            return config.to_dict()
+    return {}
+
+
+def _new_checkpoint(module: nn.Module, config: GPTConfig, tensors: LazyTensors) -> Checkpoint:
+    """For a module that gpt2kit did not load. One of transformers' is read as its saved folder would be."""
+    name = type(module).__name__
+    settings = transformers_settings(module)
+    transformers_config.scale_queries(tensors, config, settings)
+    generation_config = transformers_config.read_generation_config(
+        settings, transformers_settings(module, "generation_config")
+    )
+    folder = _folder_loaded_from(settings)
+    loader = tokenizer_loader(
+        name, config.vocab_size, [folder] if folder else [], generation_config, folder and run_folder(folder)
+    )
+    checkpoint = Checkpoint(name, "module", config, tensors, loader, generation_config=generation_config)
+    return transformers_config.with_settings(checkpoint, settings)
+
+
+def _folder_loaded_from(settings: dict[str, Any]) -> Folder | None:
+    """Where transformers found the model, and so where its tokenizer is."""
+    try:
+        place = resolve(settings.get("_name_or_path", ""))
+    except Error:  # it was built in memory, or its folder has gone
+        return None
+    return LocalFolder(place) if isinstance(place, Path) else place
 
 
 def _find_paths(module: nn.Module, parameter_paths: list[str]) -> dict[str, str]:
@@ -110,8 +144,9 @@ def _refuse_transposed(module: nn.Module, path: str) -> None:
         raise CheckpointError(f"{path}.weight is transposed: nn.Linear keeps its weight as [out, in]")
 
 
-def _common_parent(*paths: str) -> str:
-    return ".".join(commonprefix([path.split(".") for path in paths]))
+def _common_parent(first: str, second: str) -> str:
+    pairs = zip(first.split("."), second.split("."), strict=False)
+    return ".".join(name for name, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 def _child_holding(path: str, parent: str) -> str:
@@ -137,7 +172,9 @@ def _read_settings(module: nn.Module, paths: dict[str, str]) -> dict[str, Any]:
     norm = module.get_submodule(paths["trf_blocks.0.norm1"])
     dropouts = (layer.p for layer in module.modules() if isinstance(layer, nn.Dropout))
     return {
-        "n_heads": _count_heads(module.get_submodule(paths["trf_blocks.0.att"]), len(next(norm.parameters()))),
+        "n_heads": _count_heads(
+            module.get_submodule(paths["trf_blocks.0.att"]), len(next(norm.parameters()))
+        ),
         "activation": _identify(module.get_submodule(activation)) if activation else "gelu_tanh",
         "norm_eps": getattr(norm, "eps", 1e-5),
         "drop_rate": next(dropouts, 0.0),
@@ -161,5 +198,7 @@ def _identify(activation: nn.Module) -> str:
     """An activation is known by what it computes, since every notebook writes its own GELU."""
     inputs = torch.linspace(-4, 4, 17, device="cpu").view(1, 1, -1)
     outputs = activation.forward(inputs.clone())
-    matches = (name for name, known in ACTIVATIONS.items() if torch.allclose(known()(inputs), outputs, atol=1e-5))
+    matches = (
+        name for name, known in ACTIVATIONS.items() if torch.allclose(known()(inputs), outputs, atol=1e-5)
+    )
     return next(matches, "gelu_tanh")

@@ -54,7 +54,8 @@ class Report:
     def _summary(self) -> str:
         if self.ok:
             return f"{self.model} matches {self.reference}."
-        return f"{self.model} differs from {self.reference}, first in {self.first_difference or 'its own forward'}."
+        where = self.first_difference or "its own forward"
+        return f"{self.model} differs from {self.reference}, first in {where}."
 
     def _rows(self) -> list[tuple[str, str, str]]:
         """Blocks that have the same result share a row, so the table is short for a model of any depth."""

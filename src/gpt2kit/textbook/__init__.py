@@ -6,14 +6,22 @@ from gpt2kit.system.lazy_imports import import_on_use
 from gpt2kit.textbook.params import download_and_load_gpt2, latest_checkpoint, load_gpt2_params_from_tf_ckpt
 
 if TYPE_CHECKING:
-    from gpt2kit.model import GPTModel, MultiHeadAttention
+    from gpt2kit.model import FeedForward, GPTModel, LayerNorm, MultiHeadAttention, TransformerBlock
     from gpt2kit.textbook.greedy import generate_text_simple
+    from gpt2kit.textbook.activation import GELU
     from gpt2kit.textbook.loading import load_weights, load_weights_into_gpt
+    from gpt2kit.textbook.losses import calc_loss_batch, calc_loss_loader
     from gpt2kit.textbook.tokens import gpt_tokenizer, text_to_token_ids, token_ids_to_text
 
 __all__ = [
+    "GELU",
+    "FeedForward",
     "GPTModel",
+    "LayerNorm",
     "MultiHeadAttention",
+    "TransformerBlock",
+    "calc_loss_batch",
+    "calc_loss_loader",
     "download_and_load_gpt2",
     "generate_text_simple",
     "gpt_tokenizer",
@@ -30,9 +38,11 @@ __getattr__ = import_on_use(
     __name__,
     without_torch={},
     with_torch={
-        "model": ("GPTModel", "MultiHeadAttention"),
+        "model": ("FeedForward", "GPTModel", "LayerNorm", "MultiHeadAttention", "TransformerBlock"),
         "textbook.greedy": ("generate_text_simple",),
+        "textbook.activation": ("GELU",),
         "textbook.loading": ("load_weights", "load_weights_into_gpt"),
+        "textbook.losses": ("calc_loss_batch", "calc_loss_loader"),
         "textbook.tokens": ("gpt_tokenizer", "text_to_token_ids", "token_ids_to_text"),
     },
 )

@@ -14,7 +14,9 @@ from gpt2kit.errors import check_integer
 Model = Callable[[Tensor], Tensor]
 
 
-def calc_loss_batch(input_batch: Tensor, target_batch: Tensor, model: Model, device: str | torch.device) -> Tensor:
+def calc_loss_batch(
+    input_batch: Tensor, target_batch: Tensor, model: Model, device: str | torch.device
+) -> Tensor:
     """The mean cross-entropy of a batch, in nats a token, ready for `backward()`.
 
     Args:
