@@ -4,6 +4,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 from checkpoints.foreign import (
     COURSE_CONFIG,
@@ -15,9 +16,9 @@ from checkpoints.foreign import (
     logits,
     randomised,
 )
-from support import TINY, tiny_oracle
+from support import TINY, save_tiny_model, tiny_oracle
 from torch import nn
-from transformers import GPT2Config, GPT2ForSequenceClassification
+from transformers import GPT2Config, GPT2ForSequenceClassification, GPT2LMHeadModel
 
 import gpt2kit
 from gpt2kit import GPTConfig, GPTModel
@@ -112,6 +113,28 @@ def test_transformers_other_heads(oracle):
     for pad_id in range(4):  # one of which ends the tokens that the module is run on
         config = GPT2Config(**TINY, vocab_size=4, pad_token_id=pad_id, id2label={0: "no", 1: "yes"})
         assert checkpoint_of(GPT2ForSequenceClassification(config)).labels == ("no", "yes")
+
+
+def test_a_module_that_returns_only_its_last_logits_as_nanogpt_does(oracle):
+    class Wrapper(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.transformer, self.lm_head = oracle.transformer, oracle.lm_head
+
+        def forward(self, ids):
+            return self.lm_head(self.transformer(ids)[0][:, [-1]]), None
+
+    assert_same_logits(build_model(checkpoint_of(Wrapper())), oracle)
+    assert gpt2kit.check(Wrapper()).ok
+
+
+def test_a_transformers_module_has_its_folders_tokenizer(tmp_path):
+    save_tiny_model(tmp_path)
+    tokenizer = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    tokenizer.normalizer = tokenizers.normalizers.Lowercase()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    module = GPT2LMHeadModel.from_pretrained(tmp_path)
+    assert checkpoint_of(module).tokenizer.encode("Fine") == tokenizer.encode("fine").ids
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])

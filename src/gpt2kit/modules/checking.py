@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import starmap
 from typing import Unpack
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from gpt2kit.checkpoints import LoadOptions, Source, open_checkpoint
 from gpt2kit.config import GPTConfig
-from gpt2kit.modules.comparison import Comparison, compare
+from gpt2kit.modules.comparison import Comparison, Problem, compare
 from gpt2kit.modules.diagnosis import diagnose
 from gpt2kit.modules.loaded_weights import weight_problems
 from gpt2kit.modules.matching import LiveModel, match_layers, transformers_settings
@@ -45,7 +46,7 @@ def check(model: nn.Module, source: Source | None = None, **options: Unpack[Load
         comparison = compare(_held_to(match_layers(model), expected), _TOKENS)
         causes = diagnose(comparison)
     causes = {layer: _same_setting(layer, wrong_settings) or cause for layer, cause in causes.items()}
-    problems += (wrong_settings | causes).items()
+    problems += starmap(Problem, (wrong_settings | causes).items())
 
     has_dropout = any(
         isinstance(layer, nn.Dropout) and layer.training and layer.p for layer in model.modules()
@@ -102,16 +103,17 @@ def _same_setting(layer: str, wrong_settings: dict[str, str]) -> str | None:
     return wrong_settings.get("trf_blocks.0." + ("norm1" if "norm" in part else part))
 
 
-def _results(comparison: Comparison, problems: list[tuple[str, str]]) -> list[LayerResult]:
+def _results(comparison: Comparison, problems: list[Problem]) -> list[LayerResult]:
     """A result for each of the module's layers, by its own name."""
     paths = comparison.live.paths
     words: dict[str, list[str]] = {}
-    for layer, problem in problems:
+    differences: dict[str, float] = {}
+    for layer, problem, difference in problems:
         owner = layer if layer in paths else layer.rpartition(".")[0]  # a fused layer's is its attention
         words.setdefault(owner, []).append(problem)
+        differences[owner] = max(difference, differences.get(owner, 0))
 
     # A layer takes its place in the order at its first wrong step, or else when it has finished.
-    differences: dict[str, float] = {}
     order = []
     for step in comparison.steps:
         if step.difference is not None:
@@ -122,8 +124,8 @@ def _results(comparison: Comparison, problems: list[tuple[str, str]]) -> list[La
             order.append(step.layer)
     return [
         LayerResult(
-            paths[layer], differences.get(layer), "; ".join(dict.fromkeys(words.get(layer, []))) or None
+            paths[layer], differences[layer], "; ".join(dict.fromkeys(words.get(layer, []))) or None
         )
         for layer in dict.fromkeys(order)
-        if layer in differences or layer in words
+        if layer in differences
     ]

@@ -30,6 +30,14 @@ class Step(NamedTuple):
     difference: float | None  # None if the module has no such tensor
 
 
+class Problem(NamedTuple):
+    """Something wrong with a layer."""
+
+    layer: str  # GPTModel's name for it
+    words: str
+    difference: float = 0.0  # of its weights, if it is they that are wrong
+
+
 @dataclass
 class Comparison:
     """Every step in the order of running, and the tensors that the module computed."""

@@ -9,13 +9,14 @@ from gpt2kit.checkpoints import Checkpoint
 from gpt2kit.checkpoints.layouts import QKV
 from gpt2kit.checkpoints.tensors import Floats
 from gpt2kit.errors import ArgumentError
+from gpt2kit.modules.comparison import Problem, relative_difference
 from gpt2kit.modules.matching import LiveModel
 
 _SIMILAR = 0.9  # the correlation above which a tensor was loaded and then changed
 
 
-def weight_problems(live: LiveModel, source: Checkpoint) -> Iterator[tuple[str, str]]:
-    """For each tensor that is not the source's: GPTModel's name for its layer, and the cause in words."""
+def weight_problems(live: LiveModel, source: Checkpoint) -> Iterator[Problem]:
+    """A problem for each tensor that is not the source's."""
     ours = live.checkpoint
     for setting in ("n_layers", "emb_dim"):
         if getattr(ours.config, setting) != getattr(source.config, setting):
@@ -30,11 +31,12 @@ def weight_problems(live: LiveModel, source: Checkpoint) -> Iterator[tuple[str, 
         found, wanted = _tensor(ours, name), _tensor(source, name)
         layer, _, leaf = name.rpartition(".")
         if wanted is None and not _is_zero(found):
-            yield layer, f"it has a {leaf}, which {source.name} lacks"
+            yield Problem(layer, f"it has a {leaf}, which {source.name} lacks", 1.0)
         elif layer.endswith(QKV) and leaf == "bias" and _is_zero(found) and not _is_zero(wanted):
-            yield layer, "the query, key and value biases were dropped: set qkv_bias=True, and load them"
+            yield Problem(layer, "the query, key and value biases were dropped: set qkv_bias=True", 1.0)
         elif found is not None and wanted is not None and not _equal(found, wanted, rounding):
-            yield layer, f"its {leaf} {_cause(name, found, wanted, source, rounding)}"
+            cause = _cause(name, found, wanted, source, rounding)
+            yield Problem(layer, f"its {leaf} {cause}", _difference(found, wanted))
 
 
 def _tensor(checkpoint: Checkpoint, name: str) -> Floats | None:
@@ -61,6 +63,12 @@ def _cause(name: str, found: Floats, wanted: Floats, source: Checkpoint, roundin
     if found.std() > 0 and wanted.std() > 0 and np.corrcoef(_sample(found), _sample(wanted))[0, 1] > _SIMILAR:
         return f"is close to {source.name}'s, but has changed, as by training"
     return f"is not loaded from {source.name}"
+
+
+def _difference(found: Floats, wanted: Floats) -> float:
+    if found.shape != wanted.shape:
+        return 1.0
+    return relative_difference(torch.tensor(_sample(found)), torch.tensor(_sample(wanted)))
 
 
 def _equal(found: Floats, wanted: Floats, rounding: torch.finfo) -> bool:

@@ -15,7 +15,7 @@ class LayerResult(NamedTuple):
     """One of the model's modules."""
 
     name: str  # as in model.named_modules(); "" is the model's own forward
-    difference: float | None  # from ours, as a share of its vectors' length; None if it was not run
+    difference: float  # of its output or its weights, as a share of their length
     problem: str | None  # in words; None if it is right
 
 
@@ -60,15 +60,18 @@ class Report:
     def _rows(self) -> list[tuple[str, str, str]]:
         """Blocks that have the same result share a row, so the table is short for a model of any depth."""
         groups: dict[tuple[str, str | None], list[LayerResult]] = {}
+        places: dict[str, int] = {}
         for layer in self.layers:
-            groups.setdefault((_BLOCK_NUMBER.sub("*", layer.name, count=1), layer.problem), []).append(layer)
+            pattern = _BLOCK_NUMBER.sub("*", layer.name, count=1)
+            places.setdefault(pattern, len(places))
+            groups.setdefault((pattern, layer.problem), []).append(layer)
         rows = []
-        for (pattern, problem), layers in groups.items():
+        for pattern, problem in sorted(groups, key=lambda group: places[group[0]]):
+            layers = groups[pattern, problem]
             name = layers[0].name if problem or len(layers) == 1 else pattern
             result = problem or "ok"
             if problem and len(layers) > 1:
                 result += f" (in {len(layers)} blocks)"
-            differences = [layer.difference for layer in layers if layer.difference is not None]
-            difference = f"{differences[0] if problem else max(differences):.1e}" if differences else ""
-            rows.append((name or self.model, difference, result))
+            difference = layers[0].difference if problem else max(layer.difference for layer in layers)
+            rows.append((name or self.model, f"{difference:.1e}" if difference else "0", result))
         return rows
