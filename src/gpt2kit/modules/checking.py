@@ -18,7 +18,6 @@ from gpt2kit.modules.matching import LiveModel, match_layers, transformers_setti
 from gpt2kit.modules.report import LayerResult, Report
 from gpt2kit.modules.running import replacing_weights
 
-_TOKENS = 24
 _ACTIVATION_NAMES = {"gelu_tanh": "GELU's tanh approximation", "gelu": "the exact GELU", "relu": "ReLU"}
 _DROPOUT_NOTE = "The model is in training mode, so dropout is left on: call model.eval() before you generate."
 
@@ -43,7 +42,7 @@ def check(model: nn.Module, source: Source | None = None, **options: Unpack[Load
 
     noise = torch.Generator().manual_seed(0)
     with replacing_weights(model, partial(_as_if_trained, live, noise)):
-        comparison = compare(_held_to(match_layers(model), expected), _TOKENS)
+        comparison = compare(_held_to(match_layers(model), expected))
         causes = diagnose(comparison)
     causes = {layer: _same_setting(layer, wrong_settings) or cause for layer, cause in causes.items()}
     problems += starmap(Problem, (wrong_settings | causes).items())

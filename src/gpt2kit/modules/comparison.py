@@ -15,7 +15,7 @@ from gpt2kit.modules.running import Call, probing, run_recorded
 
 # Rounding makes one float32 layer differ by about 1e-6, and the subtlest usual mistakes by over 1e-4.
 _TOLERANCE = 5e-5
-_FEW_TOKENS = 8
+_FEW_TOKENS = 16  # a pass is bound by reading the weights, so fewer would be no quicker
 _MANY_TOKENS = 128  # for a module with hooks, which often act at only some positions
 
 Side = Literal["input", "output"]
@@ -54,7 +54,7 @@ class Comparison:
 def outputs_agree(live: LiveModel) -> bool:
     """The quick test: whether the logits on a few tokens are equal, but for rounding."""
     reference = instantiate(GPTModel, live.checkpoint, copy=False)
-    token_ids = _probe(live, _FEW_TOKENS)
+    token_ids = _probe(live)
     with probing(live.module):
         theirs = run_recorded(live.module, token_ids, [live.module])[live.module][0].output
         ours = _whole(reference, live)(token_ids)
@@ -62,14 +62,14 @@ def outputs_agree(live: LiveModel) -> bool:
         return relative_difference(_checked_result(live, theirs, ours), ours) < _tolerance(live) / 10
 
 
-def compare(live: LiveModel, length: int = _FEW_TOKENS) -> Comparison:
-    """Compare every layer's input and output, on `length` tokens.
+def compare(live: LiveModel) -> Comparison:
+    """Compare every layer's input and output, on a few tokens.
 
     After each step our model goes on from the module's tensor, not from its own. So a difference shows
     only where it arises, and rounding errors do not add up.
     """
     reference = instantiate(GPTModel, live.checkpoint, copy=False)
-    token_ids = _probe(live, length)
+    token_ids = _probe(live)
     layers = {name: live.layer(name) for name in live.paths}
     with probing(live.module):
         recorded = run_recorded(live.module, token_ids, layers.values())
@@ -129,10 +129,10 @@ def _take_step(comparison: Comparison, name: str, side: Side, ours: Tensor, thei
     comparison.tensors[name, side] = ours.clone()
 
 
-def _probe(live: LiveModel, length: int) -> Tensor:
+def _probe(live: LiveModel) -> Tensor:
     """[1, length] token ids, the same at every call."""
     config = live.checkpoint.config
-    length = min(_MANY_TOKENS if live.hooked_layers() else length, config.context_length)
+    length = min(_MANY_TOKENS if live.hooked_layers() else _FEW_TOKENS, config.context_length)
     token_ids = torch.randint(
         config.vocab_size, (1, length), generator=torch.Generator().manual_seed(0), device="cpu"
     )
