@@ -122,9 +122,7 @@ def _results(comparison: Comparison, problems: list[Problem]) -> list[LayerResul
         elif step.side == "output" and step.layer in paths:
             order.append(step.layer)
     return [
-        LayerResult(
-            paths[layer], differences[layer], "; ".join(dict.fromkeys(words.get(layer, []))) or None
-        )
+        LayerResult(paths[layer], differences[layer], "; ".join(dict.fromkeys(words.get(layer, []))) or None)
         for layer in dict.fromkeys(order)
         if layer in differences
     ]

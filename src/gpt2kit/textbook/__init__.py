@@ -7,8 +7,8 @@ from gpt2kit.textbook.params import download_and_load_gpt2, latest_checkpoint, l
 
 if TYPE_CHECKING:
     from gpt2kit.model import FeedForward, GPTModel, LayerNorm, MultiHeadAttention, TransformerBlock
-    from gpt2kit.textbook.greedy import generate_text_simple
     from gpt2kit.textbook.activation import GELU
+    from gpt2kit.textbook.greedy import generate_text_simple
     from gpt2kit.textbook.loading import load_weights, load_weights_into_gpt
     from gpt2kit.textbook.losses import calc_loss_batch, calc_loss_loader
     from gpt2kit.textbook.tokens import gpt_tokenizer, text_to_token_ids, token_ids_to_text
