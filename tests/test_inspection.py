@@ -149,6 +149,13 @@ def test_a_classifier_predicts_labels(model):
     assert "label" in trace.plot_next().get_suptitle()
 
 
+def test_a_one_output_model_has_the_score_that_classify_gives(model):
+    model.out_head = torch.nn.Linear(model.config.emb_dim, 1, bias=False)
+    expected = gpt2kit.load_classifier(model).predict(TEXT).probabilities["LABEL_0"]
+    assert gpt2kit.inspect(model, TEXT).next_tokens[0].probability == pytest.approx(expected, abs=1e-5)
+    assert expected < 0.999
+
+
 def test_padding_ids_are_never_predicted(tmp_path):
     trace = gpt2kit.inspect(save_tiny_model(tmp_path, vocab_size=80_000), TEXT)
     assert max(trace.lens.tokens.max(), *(candidate.token for candidate in trace.next_tokens)) < 50257

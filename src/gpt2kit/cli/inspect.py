@@ -12,7 +12,8 @@ from gpt2kit.errors import ArgumentError, require_extra
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from gpt2kit.inspection import TokenIds, Trace
+    from gpt2kit.data.token_ids import TokenIds
+    from gpt2kit.inspection import Trace
 
 
 @options.expand_groups

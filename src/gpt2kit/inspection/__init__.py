@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from gpt2kit.checkpoints import Checkpoint, LoadOptions, Source, open_checkpoint, use_tokenizer
 from gpt2kit.config import GPTConfig
-from gpt2kit.data.token_ids import as_token_ids
+from gpt2kit.data.token_ids import TokenIds, as_token_ids
 from gpt2kit.engines.protocol import Engine
 from gpt2kit.errors import ArgumentError, check_integer
 from gpt2kit.inspection.lens import read_lens
@@ -23,8 +23,6 @@ from gpt2kit.model import GPTModel
 from gpt2kit.modules import build_model, checkpoint_of, evaluating, read_module
 
 __all__ = ["Candidate", "Followed", "LastPositions", "Lens", "Trace", "inspect", "inspect_last"]
-
-TokenIds = Sequence[int] | NDArray[np.integer] | Tensor
 
 
 class Loaded(Protocol):
@@ -44,7 +42,7 @@ class LastPositions(NamedTuple):
 
 def inspect(
     model: nn.Module | Source | Loaded,
-    text: str | TokenIds,
+    text: str | TokenIds | Tensor,
     *,
     top: int = 10,
     follow: str | int | Sequence[str | int] = (),
@@ -72,7 +70,7 @@ def inspect(
     token_ids = checkpoint.tokenizer.encode_prompt(text) if isinstance(text, str) and text else text
     tokens = _checked_tokens(token_ids, checkpoint.config, max_tokens)
     outputs = Outputs(checkpoint)
-    followed = [outputs.find(item) for item in ([follow] if np.ndim(follow) == 0 else follow)]  # type: ignore[union-attr, arg-type]
+    followed = list(map(outputs.find, [follow] if isinstance(follow, str | int | np.integer) else follow))
 
     module = module or build_model(checkpoint, copy=False)
     with evaluating(module):
@@ -144,7 +142,9 @@ def _open(model: object, options: LoadOptions) -> tuple[Checkpoint, GPTModel | N
     raise ArgumentError(f"model must be a GPTModel or a source such as '124M', not {type(model).__name__}")
 
 
-def _checked_tokens(token_ids: str | TokenIds, config: GPTConfig, max_tokens: int | None = None) -> list[int]:
+def _checked_tokens(
+    token_ids: str | TokenIds | Tensor, config: GPTConfig, max_tokens: int | None = None
+) -> list[int]:
     if isinstance(token_ids, Tensor | np.ndarray) and token_ids.ndim == 2 and len(token_ids) == 1:
         token_ids = token_ids[0]  # as text_to_token_ids gives them
     if not isinstance(token_ids, Sequence | np.ndarray | Tensor) or getattr(token_ids, "ndim", 1) != 1:

@@ -1,8 +1,10 @@
 """What the rows of a model's head stand for: tokens, or a classifier's labels."""
 
+import torch
 from torch import Tensor
 
 from gpt2kit.checkpoints import Checkpoint
+from gpt2kit.classifier import label_scores
 from gpt2kit.errors import ArgumentError, check_integer
 from gpt2kit.system.terminal import escape, token_label
 
@@ -19,6 +21,8 @@ class Outputs:
 
     def probabilities(self, logits: Tensor) -> Tensor:
         """A softmax over the last axis; for a classifier, the scores that `gpt2kit classify` gives."""
+        if self.checkpoint.config.n_labels:
+            return torch.from_numpy(label_scores(logits.cpu().numpy(), self.checkpoint)).to(logits)
         return logits.softmax(-1)
 
     def token_label(self, token: int) -> str:
