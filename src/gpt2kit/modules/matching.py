@@ -14,9 +14,9 @@ from gpt2kit.checkpoints.formats import transformers_config
 from gpt2kit.checkpoints.formats.pickles import from_state_dict
 from gpt2kit.checkpoints.instantiate import origin_of
 from gpt2kit.checkpoints.layouts import QKV, bare_names, find_layout
-from gpt2kit.checkpoints.sources import Folder, LocalFolder, resolve
+from gpt2kit.checkpoints.sources import Folder, LocalFolder, resolve, run_folder
 from gpt2kit.checkpoints.tensors import LazyTensors
-from gpt2kit.checkpoints.tokenizer_files import run_folder, tokenizer_loader
+from gpt2kit.checkpoints.tokenizer_files import tokenizer_loader
 from gpt2kit.checkpoints.weights import Weights
 from gpt2kit.config import GPTConfig
 from gpt2kit.errors import ArgumentError, CheckpointError, Error
@@ -81,21 +81,19 @@ def _new_checkpoint(module: nn.Module, config: GPTConfig, tensors: LazyTensors) 
     generation_config = transformers_config.read_generation_config(
         settings, transformers_settings(module, "generation_config")
     )
-    folder = _folder_loaded_from(settings)
-    loader = tokenizer_loader(
-        name, config.vocab_size, [folder] if folder else [], generation_config, folder and run_folder(folder)
-    )
+    loader = tokenizer_loader(name, config.vocab_size, _own_folders(settings), generation_config)
     checkpoint = Checkpoint(name, "module", config, tensors, loader, generation_config=generation_config)
     return transformers_config.with_settings(checkpoint, settings)
 
 
-def _folder_loaded_from(settings: dict[str, Any]) -> Folder | None:
+def _own_folders(settings: dict[str, Any]) -> list[Folder]:
     """Where transformers found the model, and so where its tokenizer is."""
     try:
         place = resolve(settings.get("_name_or_path", ""))
     except Error:  # it was built in memory, or its folder has gone
-        return None
-    return LocalFolder(place) if isinstance(place, Path) else place
+        return []
+    folder = LocalFolder(place) if isinstance(place, Path) else place
+    return list(filter(None, [folder, run_folder(folder)]))
 
 
 def _find_paths(module: nn.Module, parameter_paths: list[str]) -> dict[str, str]:

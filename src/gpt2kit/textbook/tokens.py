@@ -61,7 +61,7 @@ class NotebookTokenizer(Tokenizer):
         if padding:
             if self.pad_token is None:
                 raise ArgumentError("this tokenizer has no token to pad with: set its pad_token")
-            rows = self._padded(rows, self.backend.token_to_id(self.pad_token))
+            rows = self._padded(rows, self.convert_tokens_to_ids(self.pad_token))
             masks = self._padded(masks, 0)
         return BatchEncoding(
             input_ids=_as_asked(rows, return_tensors, is_batch),
