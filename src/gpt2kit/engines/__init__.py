@@ -1,9 +1,14 @@
 """Engines run a checkpoint's network. `protocol.py` is all that the rest of gpt2kit knows of them."""
 
+from typing import TYPE_CHECKING
+
 from gpt2kit.checkpoints import Checkpoint
 from gpt2kit.engines.protocol import Engine
 from gpt2kit.errors import ArgumentError, check_integer, require_extra
 from gpt2kit.system.devices import inference_device
+
+if TYPE_CHECKING:
+    from gpt2kit.model import GPTModel
 
 PRECISIONS = {"numba": ("float32", "int16", "int8"), "torch": ("float32", "bfloat16")}
 
@@ -14,8 +19,12 @@ def create_engine(
     device: str = "auto",
     engine: str = "auto",
     threads: int | None = None,
+    module: "GPTModel | None" = None,
 ) -> Engine:
-    """The engine for a checkpoint. The arguments are those of `gpt2kit.load`."""
+    """The engine for a checkpoint. The arguments are those of `gpt2kit.load`.
+
+    `module` is the live model that the checkpoint was read from, for the torch engine to honour its hooks.
+    """
     if precision not in ("float32", "int16", "int8", "bfloat16"):
         raise ArgumentError(f"precision must be float32, int16, int8 or bfloat16, not {precision!r}")
     if engine not in ("auto", *PRECISIONS):
@@ -36,6 +45,8 @@ def create_engine(
 
         return CpuEngine(checkpoint, precision, threads)
     require_extra("torch", "the torch engine")
-    from gpt2kit.engines.pytorch import TorchEngine
+    from gpt2kit.engines.pytorch import LiveModuleEngine, TorchEngine
 
+    if module is not None:
+        return LiveModuleEngine(module, checkpoint, precision, device, threads)
     return TorchEngine(checkpoint, precision, device, threads)

@@ -54,33 +54,59 @@ def test_passes_are_bounded_and_make_each_prediction_once(sizes):
         assert (batch.slots[batch.tokens != 7] // kv_cache.PAGE_SIZE == kv_cache.PADDING_PAGE).all()
 
 
-def test_a_cache_takes_whole_pages_and_gives_them_back(engine, monkeypatch):
+def filled(engine, tokens):
+    cache = engine.new_cache(300)
+    engine.logits([Run(cache, tokens, 0)])
+    return cache
+
+
+def assert_continues(engine, cache, oracle, text):
+    (last,) = engine.logits([Run(cache, text[cache.length :])])
+    np.testing.assert_allclose(last.values, oracle_logits(oracle, text)[-1], atol=1e-4)
+
+
+def pool_pages(engine):
+    return len(engine.network.pool.layers[0].keys) - 1
+
+
+def test_a_cache_takes_pages_as_it_is_written_and_gives_them_back(engine, monkeypatch):
     monkeypatch.setattr(engine_module, "free_memory", lambda device: 0)
     assert engine.cache_bytes(33) == engine.cache_bytes(64) == 64 * 48 * 4 * 2 * 2
-    cache = engine.new_cache(33)
+    cache = filled(engine, TEXT[:33])
     assert engine.available_bytes() == 0
     del cache
     assert engine.available_bytes() == engine.cache_bytes(33)
-    for _ in range(50):
-        engine.new_cache(33)
-    assert engine.network.pool.size == 3
+    for _ in range(5):
+        filled(engine, TEXT[:33])
+    assert pool_pages(engine) == 2
 
 
-def test_a_large_pool_is_freed_with_its_last_cache(engine, small, monkeypatch):
+def test_forks_share_whole_pages_and_copy_the_one_that_they_write(engine, small, monkeypatch):
+    monkeypatch.setattr(engine_module, "free_memory", lambda device: 0)
+    source = filled(engine, TEXT)
+    forks = [engine.fork(source, 69, 300) for _ in range(8)]
+    assert pool_pages(engine) == 3
+    engine.logits([Run(fork, [token]) for token, fork in enumerate(forks)])
+    assert pool_pages(engine) == 3 + 8
+    assert_continues(engine, source, small.oracle, [*TEXT, 5])
+    del source
+    assert_continues(engine, forks[4], small.oracle, [*TEXT[:69], 4, 5])
+
+
+def test_a_large_pool_shrinks_around_the_caches_that_are_left(engine, small, monkeypatch):
     monkeypatch.setattr(kv_cache, "KEPT_BYTES", engine.cache_bytes(300))
-    caches = [engine.new_cache(300) for _ in range(6)]
-    del caches[1:]
-    assert engine.network.pool.layers[0].keys.shape[:2].numel() > 6 * 300
-    caches.clear()
-    assert engine.network.pool.layers[0].keys.shape[:2].numel() == kv_cache.PAGE_SIZE
-    cache = engine.new_cache(300)
-    _, last = engine.logits([Run(cache, TEXT[:-1])]) + engine.logits([Run(cache, TEXT[-1:])])
-    np.testing.assert_allclose(last.values, oracle_logits(small.oracle, TEXT)[-1], atol=1e-4)
+    caches = [filled(engine, [1] * 300) for _ in range(4)]
+    last = filled(engine, TEXT[:40])
+    fork = engine.fork(last, 35, 300)
+    assert pool_pages(engine) > 40
+    del caches[:]
+    assert pool_pages(engine) < 13
+    assert_continues(engine, last, small.oracle, TEXT)
+    assert_continues(engine, fork, small.oracle, [*TEXT[:35], 1, 2])
 
 
 def test_running_out_of_memory_is_one_line_and_loses_nothing(engine, small, monkeypatch):
-    cache = engine.new_cache(300)
-    engine.logits([Run(cache, TEXT[:-1])])
+    cache = filled(engine, TEXT[:-1])
     new_zeros, calls = torch.Tensor.new_zeros, iter(range(2))
 
     def fail_at_the_second_layer(*arguments):
@@ -88,12 +114,20 @@ def test_running_out_of_memory_is_one_line_and_loses_nothing(engine, small, monk
             raise torch.OutOfMemoryError("CUDA out of memory.\nTried to allocate")
         return new_zeros(*arguments)
 
+    runs = [Run(engine.new_cache(300), [1] * 300) for _ in range(3)]
     with monkeypatch.context() as patch, pytest.raises(CheckpointError, match=r"^cpu ran out of memory"):
         patch.setattr(torch.Tensor, "new_zeros", fail_at_the_second_layer)
-        _ = [engine.new_cache(300) for _ in range(3)]
-    others = [engine.new_cache(300) for _ in range(3)]
-    *_, last = engine.logits([*(Run(other, [1] * 300) for other in others), Run(cache, TEXT[-1:])])
-    np.testing.assert_allclose(last.values, oracle_logits(small.oracle, TEXT)[-1], atol=1e-4)
+        engine.logits(runs)
+    engine.logits(runs)
+    assert_continues(engine, cache, small.oracle, TEXT)
+
+
+def test_a_call_in_inference_mode_does_not_spoil_later_ones(small, tapes):
+    engine = TorchEngine(small.checkpoint, step="graphs")
+    with torch.inference_mode():
+        cache = filled(engine, TEXT[:-2])
+        engine.logits([Run(cache, TEXT[-2:-1])])
+    assert_continues(engine, cache, small.oracle, TEXT)
 
 
 def test_an_interrupted_call_leaves_caches_as_they_were(engine, small):
@@ -106,8 +140,8 @@ def test_an_interrupted_call_leaves_caches_as_they_were(engine, small):
         engine.logits([Run(cache, [9] * 20)])
     hook.remove()
     assert torch.is_grad_enabled()
-    (last,) = engine.logits([Run(cache, TEXT)])
-    np.testing.assert_allclose(last.values, oracle_logits(small.oracle, TEXT)[-1], atol=1e-4)
+    assert cache.length == 0
+    assert_continues(engine, cache, small.oracle, TEXT)
 
 
 def test_a_model_too_big_for_the_device_is_refused_before_it_is_read(small, monkeypatch):

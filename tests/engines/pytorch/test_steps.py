@@ -20,7 +20,7 @@ GPU_STEPS = [
     pytest.param("mps", "plain", marks=MPS),
 ]
 
-# A call is a list of turns: which sequence, how many tokens to take back, add and predict, and `top_k`.
+# A call is a list of turns: which sequence, how many tokens to roll back, add and predict, and `top_k`.
 TURNS = st.tuples(
     st.integers(0, 5),
     st.sampled_from([0, 0, 1, 3, 40]),
@@ -44,13 +44,16 @@ CONVERSATION = [
 
 
 def play(engine, oracle, calls, tolerance=1e-4):
-    """Sequence 5 has no cache. The others get theirs on first use, so the pool grows under them."""
+    """Sequence 5 has no cache. The others get theirs on first use: 3 and 4 as forks of 0."""
     random = np.random.default_rng(0)
     caches, texts = {}, {}
     for call in calls:
         runs, expected = [], []
         for sequence, back, count, outputs, top_k in call:
-            if sequence not in caches:
+            if sequence not in caches and sequence in (3, 4):
+                caches[sequence] = engine.fork(caches[0], caches[0].length, 300)
+                texts[sequence] = texts[0]
+            elif sequence not in caches:
                 caches[sequence] = None if sequence == 5 else engine.new_cache(300)
             cache, tokens = caches[sequence], random.integers(0, 211, count).tolist()
             if cache:
@@ -103,9 +106,9 @@ def test_graphs_are_reused_until_the_pool_moves(small, tapes):
     go_on(140)
     assert len(tapes) == 2
     others = [engine.new_cache(300) for _ in range(4)]
+    engine.logits([Run(other, text, 0) for other in others])
     go_on(150)
     assert len(tapes) == 3
-    assert not any(other.length for other in others)
 
 
 def test_a_full_window_of_every_batch_needs_few_graphs():

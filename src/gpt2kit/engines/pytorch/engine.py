@@ -1,4 +1,4 @@
-"""The `Engine` protocol over `GPTModel`. Top-k and scores are taken on the device, so little is copied."""
+"""The `Engine` protocol over `GPTModel`. On CUDA, on Apple's MPS, or on the CPU."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,15 +8,27 @@ import torch
 from torch import Tensor
 
 from gpt2kit.checkpoints import Checkpoint
-from gpt2kit.engines.protocol import Floats, Ids, Logits, Run, Scores, check_runs, check_tokens
+from gpt2kit.engines.protocol import (
+    Floats,
+    KVCache,
+    Logits,
+    Run,
+    Scores,
+    check_fork,
+    check_layer,
+    check_runs,
+    check_targets,
+)
+from gpt2kit.engines.pytorch import reductions
 from gpt2kit.engines.pytorch.arithmetic import exact_arithmetic
 from gpt2kit.engines.pytorch.cuda_graphs import DecodeGraphs, chosen_step
-from gpt2kit.engines.pytorch.kv_cache import ENGINE_LOCK, PagedKVCache
+from gpt2kit.engines.pytorch.kv_cache import ENGINE_LOCK, Indices, PagedKVCache, pages_for
 from gpt2kit.engines.pytorch.network import Network
-from gpt2kit.engines.pytorch.passes import MAX_DECODE_ROWS, MAX_DECODE_TOKENS, Indices, plan_passes
+from gpt2kit.engines.pytorch.passes import MAX_DECODE_ROWS, MAX_DECODE_TOKENS, plan_passes
+from gpt2kit.engines.pytorch.reductions import to_device
 from gpt2kit.errors import ArgumentError, CheckpointError, check_integer
 from gpt2kit.modules import build_model
-from gpt2kit.system.devices import free_memory, gpu_has_bfloat16
+from gpt2kit.system.devices import free_memory, gpu_has_bfloat16, is_out_of_memory
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 HEAD_ROWS = 512  # predictions whose logits exist at one time
@@ -27,11 +39,12 @@ class TorchEngine:
     """An `Engine`, whose methods `engines/protocol.py` documents.
 
     Args:
-        checkpoint: The model. Its weights are copied.
+        checkpoint: The model.
         precision: `"float32"` or `"bfloat16"`.
         device: `"cpu"`, `"cuda"`, `"cuda:N"` or `"mps"`.
         threads: For the CPU; by default as many as torch is set to use.
         step: How decode steps run: `"plain"`, `"graphs"` or `"fused"`. By default `GPT2KIT_CUDA_STEP` says.
+        copy: With False, float32 on the CPU reads the checkpoint's own arrays, and never writes to them.
     """
 
     def __init__(
@@ -42,6 +55,7 @@ class TorchEngine:
         threads: int | None = None,
         *,
         step: str | None = None,
+        copy: bool = True,
     ) -> None:
         if threads is not None:
             check_integer("threads", threads, 1)
@@ -58,50 +72,49 @@ class TorchEngine:
         step = chosen_step(self._device, step)
         dtype = _checked_dtype(precision, self._device)
         self._require_memory(dtype)
-        with self._working():
-            self.network = Network(build_model(checkpoint), dtype, self._device)
+        with ENGINE_LOCK, self._on_device():
+            self.network = Network(build_model(checkpoint, copy=copy), dtype, self._device)
             self.graphs = None if step == "plain" else DecodeGraphs(self.network, fuse=step == "fused")
+        self._pool = self.network.pool
         self._kept_back = min(WORKING_BYTES, free_memory(self._device) // 2)
 
-    def new_cache(self, capacity: int) -> PagedKVCache:
+    def new_cache(self, capacity: int) -> KVCache:
         check_integer("capacity", capacity, 0)
-        with self._working():
-            return self.network.pool.new_cache(capacity, self._spare_bytes)
+        with self._pool.locked():
+            return self._pool.new_cache(capacity)
+
+    def fork(self, cache: KVCache, length: int, capacity: int) -> KVCache:
+        check_fork(cache, length, capacity)
+        with self._pool.locked():
+            return self._pool.fork(self._own(cache), length, capacity)
 
     def cache_bytes(self, capacity: int) -> int:
-        return self.network.pool.pages_in(capacity) * self.network.pool.page_bytes
+        return pages_for(min(capacity, self.config.context_length)) * self._pool.page_bytes
 
     def available_bytes(self) -> int:
-        return self._spare_bytes() + self.network.pool.free_bytes
+        with self._pool.locked():
+            return self._spare_bytes() + self._pool.free_bytes()
 
-    def draft(self) -> None:
+    def draft(self, tokens: int = 1) -> None:
         return None
 
     def logits(self, runs: Sequence[Run], vocabulary: int | None = None) -> list[Logits]:
         if vocabulary is not None:
             check_integer("vocabulary", vocabulary, 1)
+        top_k = np.array([_usable_top_k(run) for run in runs for _ in range(run.outputs)], np.int64)
         found: dict[int, Logits] = {}
-        with self._running(runs):
-            top_k = np.array([run.top_k for run in runs for _ in range(run.outputs)], np.int64)
-            for outputs, logits in self._predictions(runs):
-                logits = logits[:, :vocabulary]
-                is_whole = (top_k[outputs] == 0) | (top_k[outputs] >= logits.shape[1])
-                if whole := outputs[is_whole].tolist():
-                    values = self._select(logits, is_whole).cpu().numpy()
-                    found.update(zip(whole, map(Logits, values), strict=True))
-                if partial := outputs[~is_whole].tolist():
-                    values, ids = _top_k(self._select(logits, ~is_whole), int(top_k[partial].max()))
-                    found.update(zip(partial, map(Logits, values, ids), strict=True))
+        with self._running(runs) as checked:
+            for outputs, logits in self._logits(checked):
+                predictions = reductions.predictions(logits[:, :vocabulary], top_k[outputs])
+                found.update(zip(outputs.tolist(), predictions, strict=True))
         return [found[place] for place in range(len(found))]
 
     def score(
         self, runs: Sequence[Run], targets: Sequence[int], top: int = 0, groups: Floats | None = None
     ) -> Scores:
-        count = sum(run.outputs for run in runs)
+        check_targets(runs, targets, self.config)  # on a GPU, a bad index would end all work in the process
+        count = len(targets)
         width = self.config.n_outputs
-        if len(targets) != count:
-            raise ArgumentError(f"{count} predictions need as many targets, not {len(targets)}")
-        check_tokens(targets, width)  # on a GPU, a bad index would end all further work in the process
         check_integer("top", top, 0)
         top = min(top, width)
         groups = np.zeros((0, width), np.float32) if groups is None else groups
@@ -109,66 +122,76 @@ class TorchEngine:
             raise ArgumentError(f"groups must have a row of {width} per group, not the shape {groups.shape}")
 
         target_ids = np.asarray(targets, np.int64)
-        totals = np.empty((count, 1 + len(groups)), np.float32)  # the target's, then each group's
-        top_ids = np.empty((count, top), np.int32)
-        top_logprobs = np.empty((count, top), np.float32)
-        with self._running(runs):
-            outsiders = self._send(groups == 0)
-            for outputs, logits in self._predictions(runs):
-                logprobs = logits.log_softmax(-1)
-                columns = [logprobs.gather(1, self._send(target_ids[outputs, None]))]
-                columns += [logprobs.masked_fill(row, -torch.inf).logsumexp(1, True) for row in outsiders]
-                totals[outputs] = torch.cat(columns, 1).cpu().numpy()
-                if top:
-                    values, ids = _top_k(logprobs, top)
-                    order = np.lexsort((ids, -values))
-                    top_ids[outputs] = np.take_along_axis(ids, order, 1)
-                    top_logprobs[outputs] = np.take_along_axis(values, order, 1)
-        return Scores(totals[:, 0].copy(), top_ids, top_logprobs, totals[:, 1:].copy())
+        scores = Scores(
+            logprobs=np.empty(count, np.float32),
+            top_ids=np.empty((count, top), np.int32),
+            top_logprobs=np.empty((count, top), np.float32),
+            group_logprobs=np.empty((count, len(groups)), np.float32),
+            entropies=np.empty(count, np.float32),
+        )
+        with self._running(runs) as checked:
+            outside_groups = to_device(groups == 0, self._device)
+            for outputs, logits in self._logits(checked):
+                parts = reductions.scores(logits, target_ids[outputs], top, outside_groups)
+                for field, part in zip(scores, parts, strict=True):
+                    field[outputs] = part
+        return scores
 
-    def _predictions(self, runs: Sequence[Run]) -> Iterator[tuple[Indices, Tensor]]:
-        """Some of the call's predictions at a time: their places, and their logits on the device."""
+    def hidden_states(self, runs: Sequence[Run], layer: int) -> Floats:
+        check_layer(runs, layer, self.config)
+        states = np.empty((sum(run.outputs for run in runs), self.config.emb_dim), np.float32)
+        with self._running(runs) as checked:
+            for outputs, hidden in self._hidden_states(checked, layer):
+                states[outputs] = hidden.cpu().numpy()
+        return states
+
+    def _hidden_states(self, runs: Sequence[Run], layer: int) -> Iterator[tuple[Indices, Tensor]]:
+        """A pass at a time: the places of some of the call's outputs, and their states on the device."""
         model = self.network.model
+        is_last = layer == self.config.n_layers
+        blocks = model.trf_blocks if is_last else model.trf_blocks[:layer]
         for step in plan_passes(runs):
             if self.graphs and step.shape.time == 1 and step.shape.pages:
                 x = self.graphs.forward(step)
             else:
-                x = self.network.forward(self._send(step.packed(step.shape)), step.shape, model.trf_blocks)
-            if len(step.wanted) < len(x):
-                x = x[self._send(step.wanted)]
-            for first in range(0, len(x), HEAD_ROWS):
+                x = self.network.forward(to_device(step.packed(step.shape), self._device), step.shape, blocks)
+            x = reductions.select_rows(x, step.wanted)
+            yield step.outputs, model.final_norm(x) if is_last else x
+
+    def _logits(self, runs: Sequence[Run]) -> Iterator[tuple[Indices, Tensor]]:
+        """The same for logits."""
+        for outputs, hidden in self._hidden_states(runs, self.config.n_layers):
+            for first in range(0, len(outputs), HEAD_ROWS):
                 rows = slice(first, first + HEAD_ROWS)
-                yield step.outputs[rows], model.out_head(model.final_norm(x[rows]))
+                yield outputs[rows], self.network.model.out_head(hidden[rows])
 
     @contextmanager
-    def _running(self, runs: Sequence[Run]) -> Iterator[None]:
-        """Caches grow only once the call has succeeded, so an interrupted one leaves them as they were."""
-        with self._working():
+    def _running(self, runs: Sequence[Run]) -> Iterator[Sequence[Run]]:
+        """Gives the runs, ready to compute. Caches grow last, so a failed call leaves them as they were."""
+        with self._pool.locked(), self._on_device():
             check_runs(runs, self.config)
-            if any(run.cache and getattr(run.cache, "pool", None) is not self.network.pool for run in runs):
-                raise ArgumentError("a cache belongs to another engine: make it with this one's new_cache")
-            yield
-            for run in runs:
-                if run.cache:
-                    run.cache.length += len(run.tokens)
+            writes = [(self._own(run.cache), len(run.tokens)) for run in runs if run.cache]
+            self._pool.reserve(writes, self._spare_bytes)
+            yield runs
+            for cache, count in writes:
+                cache.length += count
 
     @contextmanager
-    def _working(self) -> Iterator[None]:
-        """One engine at a time, with torch's settings as it needs them."""
-        with ENGINE_LOCK, exact_arithmetic(self._device, self._threads):
+    def _on_device(self) -> Iterator[None]:
+        with exact_arithmetic(self._device, self._threads):
             try:
                 yield
-            except torch.OutOfMemoryError as error:
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
                 raise CheckpointError(
                     f"{self.device} ran out of memory for {self._name}: free some, or choose a smaller model"
                 ) from error
 
-    def _send(self, array: np.ndarray) -> Tensor:
-        # CUDA takes its own copy of an unpinned array before it returns, and need not wait. MPS does not.
-        return torch.from_numpy(array).to(self._device, non_blocking=self._device.type == "cuda")
-
-    def _select(self, rows: Tensor, wanted: np.ndarray) -> Tensor:
-        return rows if wanted.all() else rows[self._send(np.flatnonzero(wanted))]
+    def _own(self, cache: KVCache) -> PagedKVCache:
+        if not isinstance(cache, PagedKVCache) or cache.pool is not self._pool:
+            raise ArgumentError("a cache belongs to another engine: make it with this one's new_cache")
+        return cache
 
     def _spare_bytes(self) -> int:
         return max(0, free_memory(self._device) - self._kept_back)
@@ -192,15 +215,6 @@ def _checked_dtype(precision: str, device: torch.device) -> torch.dtype:
     return DTYPES[precision]
 
 
-def _top_k(rows: Tensor, count: int) -> tuple[Floats, Ids]:
-    """Each row's `count` highest values and their ids, on the host. Of equals, the lowest ids are kept."""
-    taken = min(count + 1, rows.shape[1])  # one more, to see a tie at the edge
-    top = rows.topk(taken)
-    both = torch.stack((top.values, top.indices.float())).cpu().numpy()  # one copy, so one wait
-    values, ids = both[0], both[1].astype(np.int32)
-    if taken > count:
-        for row in np.flatnonzero(values[:, -1] == values[:, -2]):
-            whole = rows[int(row)].cpu().numpy()
-            ids[row] = np.argsort(-whole, kind="stable")[:taken]
-            values[row] = whole[ids[row]]
-    return values[:, :count], ids[:, :count]
+def _usable_top_k(run: Run) -> int:
+    """Logit edits come before top-k, and the caller applies them: it needs whole rows for that."""
+    return 0 if any(params.edits is not None for params in run.sampling) else run.top_k

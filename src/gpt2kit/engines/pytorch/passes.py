@@ -7,12 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gpt2kit.engines.protocol import Run
-from gpt2kit.engines.pytorch.kv_cache import PADDING_PAGE, PAGE_SIZE, PagedKVCache, pages_for
-
-Indices = NDArray[np.int64]
+from gpt2kit.engines.pytorch.kv_cache import PADDING_PAGE, PAGE_SIZE, Indices, PagedKVCache, pages_for
 
 MAX_DECODE_TOKENS = 8  # a run this short, after a prompt, joins the decode step: a row for each token
 MAX_DECODE_ROWS = 256
