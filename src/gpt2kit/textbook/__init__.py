@@ -8,7 +8,7 @@ from gpt2kit.textbook.params import download_and_load_gpt2, latest_checkpoint, l
 if TYPE_CHECKING:
     from gpt2kit.model import FeedForward, GPTModel, LayerNorm, MultiHeadAttention, TransformerBlock
     from gpt2kit.textbook.activation import GELU
-    from gpt2kit.textbook.greedy import generate_text_simple
+    from gpt2kit.textbook.decoding import generate, generate_text_simple
     from gpt2kit.textbook.loading import load_weights, load_weights_into_gpt
     from gpt2kit.textbook.losses import calc_loss_batch, calc_loss_loader
     from gpt2kit.textbook.tokens import gpt_tokenizer, text_to_token_ids, token_ids_to_text
@@ -23,6 +23,7 @@ __all__ = [
     "calc_loss_batch",
     "calc_loss_loader",
     "download_and_load_gpt2",
+    "generate",
     "generate_text_simple",
     "gpt_tokenizer",
     "latest_checkpoint",
@@ -39,7 +40,7 @@ __getattr__ = import_on_use(
     without_torch={},
     with_torch={
         "model": ("FeedForward", "GPTModel", "LayerNorm", "MultiHeadAttention", "TransformerBlock"),
-        "textbook.greedy": ("generate_text_simple",),
+        "textbook.decoding": ("generate", "generate_text_simple"),
         "textbook.activation": ("GELU",),
         "textbook.loading": ("load_weights", "load_weights_into_gpt"),
         "textbook.losses": ("calc_loss_batch", "calc_loss_loader"),

@@ -1,6 +1,7 @@
-"""The book's greedy loop. Where the answer must be the same, a KV cache saves the earlier tokens' work."""
+"""The book's generation loop. Where that cannot change the answer, it runs with a KV cache."""
 
 import copy
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,63 +10,87 @@ import torch
 from torch import Tensor, nn
 
 from gpt2kit.engines.pytorch.attention import AttentionMetadata, LayerCache
-from gpt2kit.errors import ArgumentError, check_integer
-from gpt2kit.model import FeedForward, GPTModel, LayerNorm, MultiHeadAttention, TransformerBlock
-
-# Layers known to treat tokens independently, apart from attention. A subclass may not.
-_PLAIN_LAYERS = {GPTModel, TransformerBlock, MultiHeadAttention, FeedForward, LayerNorm}
-_PLAIN_LAYERS |= {nn.Embedding, nn.Linear, nn.Sequential, nn.Dropout, nn.GELU, nn.ReLU}
+from gpt2kit.engines.pytorch.live_module import is_altered
+from gpt2kit.errors import ArgumentError, check_integer, check_number
+from gpt2kit.model import GPTModel
 
 
 def generate_text_simple(
     model: Callable[[Tensor], Tensor], idx: Tensor, max_new_tokens: int, context_size: int
 ) -> Tensor:
-    """Greedy decoding: each step appends the likeliest next token.
+    """Greedy decoding: `generate` with the likeliest token at each step. See there for the arguments."""
+    return generate(model, idx, max_new_tokens, context_size)
+
+
+@torch.no_grad()
+def generate(
+    model: Callable[[Tensor], Tensor],
+    idx: Tensor,
+    max_new_tokens: int,
+    context_size: int,
+    temperature: float = 0.0,
+    top_k: int | None = None,
+    eos_id: int | None = None,
+) -> Tensor:
+    """Append a token at each step. Under the same `torch.manual_seed` they are the book's tokens.
 
     Args:
         model: Any module that turns `[batch, time]` token ids into `[batch, time, vocab_size]` logits.
         idx: The prompts' token ids, `[batch, time]`.
-        max_new_tokens: How many tokens to add.
+        max_new_tokens: The most tokens to add.
         context_size: How many of the latest tokens the model sees.
+        temperature: 0 takes the likeliest token. Above 0, tokens are sampled: the higher, the more evenly.
+        top_k: Sample only from this many of the likeliest tokens. None or 0: from all.
+        eos_id: Stop before this token. In a batch, a finished row is filled with it until all have finished.
 
     Returns:
-        The prompts followed by the new tokens, `[batch, time + max_new_tokens]`.
+        The prompts followed by the new tokens, `[batch, time + new tokens]`.
     """
     check_integer("max_new_tokens", max_new_tokens, 0)
     check_integer("context_size", context_size, 1)
-    if not isinstance(idx, Tensor) or idx.ndim != 2 or idx.shape[1] == 0 or idx.is_floating_point():
+    check_number("temperature", temperature, 0, math.inf)
+    check_integer("top_k", top_k or 0, 0)
+    check_integer("eos_id", eos_id or 0, 0)
+    if not isinstance(idx, Tensor) or idx.ndim != 2 or 0 in idx.shape or idx.is_floating_point():
         raise ArgumentError(
             "idx must be a [batch, time] tensor of at least one token id: see text_to_token_ids"
         )
     cached = None
-    if isinstance(model, GPTModel) and _is_plain(model):
-        cached = _CachedModel(model, len(idx), min(idx.shape[1] + max_new_tokens, context_size))
-    with torch.no_grad():
-        for _ in range(max_new_tokens):
-            window = idx[:, -context_size:]
-            logits = cached.next_logits(window) if cached else model(window)[:, -1]
-            idx = torch.cat((idx, logits.argmax(dim=-1, keepdim=True)), dim=1)
+    if isinstance(model, GPTModel) and _can_cache(model):
+        longest = min(idx.shape[1] + max_new_tokens, context_size, model.pos_emb.num_embeddings)
+        cached = _CachedModel(model, len(idx), longest)
+
+    finished = torch.zeros_like(idx[:, :1], dtype=torch.bool)
+    for _ in range(max_new_tokens):
+        window = idx[:, -context_size:]
+        logits = cached.next_logits(window) if cached else model(window)[:, -1]  # [batch, vocab_size]
+        next_ids = _sample(logits, temperature, top_k)  # [batch, 1]
+        if eos_id is not None:
+            finished |= next_ids == eos_id
+            if finished.all():
+                break
+            next_ids = next_ids.masked_fill(finished, eos_id)
+        idx = torch.cat((idx, next_ids), dim=1)
     return idx
 
 
-def _is_plain(model: GPTModel) -> bool:
-    """Whether nothing could tell a cached run from the model's own: no dropout, hook or altered layer."""
-    everywhere = nn.modules.module
-    if everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks:
-        return False
-    layers = [layer for _, layer in model.named_modules(remove_duplicate=False)]
+def _sample(logits: Tensor, temperature: float, top_k: int | None) -> Tensor:
+    if temperature == 0:
+        return logits.argmax(dim=-1, keepdim=True)
+    scaled = (logits - logits.amax(dim=-1, keepdim=True)) / temperature  # the highest is 0: no overflow
+    if top_k and top_k < logits.shape[-1]:
+        lowest_kept = logits.topk(top_k).values[:, -1:]
+        scaled = scaled.masked_fill(logits < lowest_kept, -torch.inf)
+    return torch.multinomial(scaled.softmax(dim=-1), num_samples=1)
+
+
+def _can_cache(model: GPTModel) -> bool:
+    """Whether nothing could tell a cached run from the model's own: no dropout, hook or replaced layer."""
     return (
-        len(set(layers)) == len(layers)
+        not is_altered(model)
+        and not any(layer.training for layer in model.modules())
         and all(parameter.is_cpu for parameter in model.parameters())
         and not torch.is_autocast_enabled("cpu")
-        and not any(
-            type(layer) not in _PLAIN_LAYERS
-            or layer.training
-            or layer._forward_hooks
-            or layer._forward_pre_hooks
-            or any(callable(value) for value in vars(layer).values())  # a replaced forward or attend
-            for layer in layers
-        )
     )
 
 
