@@ -67,10 +67,16 @@ def length_of(x: Pointer, columns: int, peak: np.float32) -> np.float32:
 
 
 @kernel
-def to_int16(x: Pointer, columns: int, peak: np.float32, out: Address) -> np.float32:
-    """out = round(x / scale). Gives the smallest scale at which the values fit and no sum can overflow."""
+def int16_scale(length: np.float32, peak: np.float32, columns: int) -> np.float32:
+    """The smallest scale at which a row's values fit 16 bits and no sum of products can overflow."""
     longest = np.float32(_LONGEST_ROW - math.sqrt(columns) / 2)  # rounding may lengthen a row by so much
-    scale = max(length_of(x, columns, peak) / longest, peak / np.float32(32_767))
+    return max(length / longest, peak / np.float32(32_767))
+
+
+@kernel
+def to_int16(x: Pointer, columns: int, peak: np.float32, out: Address) -> np.float32:
+    """out = round(x / scale). Gives the scale."""
+    scale = int16_scale(length_of(x, columns, peak), peak, columns)
     inverse = np.float32(1) / scale
     for j in range(0, columns, LANES):
         simd.store_low_shorts(out + 2 * j, simd.fma(load(x + j), inverse, ROUNDER))
