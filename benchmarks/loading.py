@@ -17,7 +17,7 @@ checkpoint = open_checkpoint("124M")
 STEPS = {
     "fingerprint, remembered": ("", "checkpoint.fingerprint"),
     "fingerprint, all bytes hashed": (
-        "import os, tempfile; cache = tempfile.TemporaryDirectory(); os.environ['GPT2KIT_CACHE'] = cache.name",
+        "import os, tempfile; new = tempfile.TemporaryDirectory(); os.environ['GPT2KIT_CACHE'] = new.name",
         "checkpoint.fingerprint",
     ),
     "tokenizer": ("", "checkpoint.tokenizer"),

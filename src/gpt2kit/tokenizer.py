@@ -129,9 +129,7 @@ class Tokenizer:
 
         An empty prompt is the start token, or no ids if there is none.
         """
-        ids = self.encode(text, special)
-        if tuple(ids[: len(self.prefix_ids)]) != self.prefix_ids:  # the text may spell them itself
-            ids = [*self.prefix_ids, *ids]
+        ids = [*self.prefix_ids, *self.encode(text, special)]
         if not ids and self.bos_id != NO_TOKEN:
             return [self.bos_id]
         return ids

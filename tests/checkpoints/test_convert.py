@@ -134,7 +134,7 @@ def test_overwriting_replaces_one_model_and_keeps_the_rest(cli, saved, oracle, t
     out = tmp_path / "out"
     tiny_oracle(seed=1, vocab_size=40).save_pretrained(out, max_shard_size="80KB")
     (out / "added_tokens.json").write_text("{}")
-    others = ["model_best_backup.safetensors", "model-epoch3.safetensors", "pytorch_model.bin", "notes.txt"]
+    others = ["model_best_backup.safetensors", "model-epoch3.safetensors", "pytorch_model.bin", "vocab.txt"]
     for name in others:
         (out / name).write_text(name)
     assert cli("convert", saved, out, "--overwrite")[0] == 0

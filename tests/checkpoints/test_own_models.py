@@ -90,11 +90,10 @@ def test_language_models(tokenizer_files, tmp_path_factory, config, layout, text
     np.testing.assert_allclose(lm.logits(prompt), logits(model, prompt), atol=2e-4)
     *expected, end = greedy(model, prompt, 8)
     assert end in ends
-    if not text.startswith("<s>"):  # transformers would double a start token that the text spells
-        completion = lm.generate(text, 8)
-        assert (completion.tokens, completion.finish_reason) == (expected, "stop")
-        whole = tokenizer.decode(prompt + expected, clean_up_tokenization_spaces=False)
-        assert tokenizer.decode(prompt, clean_up_tokenization_spaces=False) + completion.text == whole
+    completion = lm.generate(text, 8)
+    assert (completion.tokens, completion.finish_reason) == (expected, "stop")
+    whole = tokenizer.decode(prompt + expected, clean_up_tokenization_spaces=False)
+    assert tokenizer.decode(prompt, clean_up_tokenization_spaces=False) + completion.text == whole
     start = tokenizer.encode("")[:1]
     assert lm.generate("", 1, ignore_eos=True).tokens == greedy(model, start, 1)
     if layout == "converted":
@@ -184,6 +183,9 @@ def test_gpt2s_tokenizer_is_not_used_against_the_files(gpt2_sized, tmp_path, nam
     )
     with pytest.raises(gpt2kit.Error, match=f"{objection} is not GPT-2's: pass tokenizer"):
         open_checkpoint(folder).load_tokenizer()
+    for name in ("converted", "converted.pth"):
+        save_checkpoint(open_checkpoint(folder), tmp_path / name)
+        assert not open_checkpoint(tmp_path / name).has_tokenizer
 
 
 @pytest.mark.parametrize(
@@ -201,6 +203,13 @@ def test_a_tokenizer_beside_a_lone_file_is_used_only_if_it_fits(tmp_path, vocab_
     save_tokenizer("pair", tmp_path)
     torch.save(tiny_oracle(n_embd=3, n_layer=1, vocab_size=vocab_size).state_dict(), tmp_path / "model.pt")
     assert open_checkpoint(tmp_path / "model.pt", n_heads=3).has_tokenizer == fits
+
+
+def test_the_books_format_keeps_gpt2s_tokenizer_and_no_other(gpt2_sized, tmp_path):
+    spaced = AutoTokenizer.from_pretrained("openai-community/gpt2", add_prefix_space=True)
+    for tokenizer in (None, spaced):
+        save_checkpoint(open_checkpoint(gpt2_sized, tokenizer=tokenizer), tmp_path / "a.pth", overwrite=True)
+        assert open_checkpoint(tmp_path / "a.pth").has_tokenizer == (tokenizer is None)
 
 
 def test_a_model_with_no_tokenizer_generates_from_ids(oracle, saved):

@@ -1,5 +1,6 @@
 """Saving a model into a folder that holds other things, perhaps an earlier model, and losing none of them."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from gpt2kit.checkpoints.checkpoint import Checkpoint
@@ -11,7 +12,10 @@ from gpt2kit.errors import ArgumentError, CheckpointError
 from gpt2kit.system.atomic import flush_to_disk, staging_folder
 
 # These would be overwritten, or else read as part of the new model.
-_SIDE_FILES = ("tokenizer.json", *tokenizer_folder.SETTINGS_FILES, "generation_config.json", "config.json")
+_SIDE_FILES = (
+    *("tokenizer.json", "spiece.model", "tokenizer.model", *tokenizer_folder.SETTINGS_FILES),
+    *("generation_config.json", "config.json"),
+)
 
 
 def check_replaceable(folder: Path) -> None:
@@ -63,10 +67,10 @@ def _model_files(folder: Path) -> list[Path]:
         names += [weights.name, *huggingface.shard_names(weights)]
     if local.find("vocab.json") and local.find("merges.txt"):
         names += ["vocab.json", "merges.txt"]
-    # Names such as vocab.txt are common, so such a file counts only if the tokenizer is read from it.
-    vocabulary = tokenizer_folder.find_vocabulary(local)
-    if vocabulary and vocabulary.name not in ("encoder.json", "meta.pkl", *names, *_SIDE_FILES):
-        names.append(vocabulary.name)
+    with suppress(CheckpointError):  # a damaged model may be replaced too
+        # The name is a common one, so such a file is the model's only if its settings call for it.
+        if str(tokenizer_folder.read_settings(local).get("tokenizer_class")).startswith("Bert"):
+            names.append("vocab.txt")
     return list(filter(None, map(local.find, (*names, *_SIDE_FILES))))
 
 

@@ -90,12 +90,19 @@ def gpt2_tokenizer() -> Tokenizer:
     raise CheckpointError(f"the Hugging Face Hub has no tokenizer for {repository}: pass tokenizer")
 
 
+def is_gpt2s(tokenizer: Tokenizer) -> bool:
+    """Whether GPT-2's tokenizer could stand in for this one."""
+    is_plain = tokenizer.is_byte_level and tokenizer.splits_like_gpt2 and not tokenizer.prefix_ids
+    return is_plain and tokenizer.encode(f"Hello world{END_OF_TEXT}") == [15496, 995, DEFAULT_ID]
+
+
 def tokenizer_loader(
     name: str,
     vocab_size: int,
     folders: Sequence[Folder] = (),
     generation_config: Mapping[str, Any] | None = None,
     nearby: Folder | None = None,
+    tokenizer_class: object = None,
 ) -> Callable[[], Tokenizer]:
     """A function that will load a model's tokenizer, or raise NoTokenizerError.
 
@@ -107,9 +114,10 @@ def tokenizer_loader(
         folders: Those that belong to the model: its own, then a training run's or an adapter's base's.
         generation_config: The ids that the model's config files give its special tokens.
         nearby: The folder of a lone file. A tokenizer there may be another model's, so its size must fit.
+        tokenizer_class: The class of tokenizer that a lone file's settings name.
     """
     owner = next(filter(find_vocabulary, folders), None)
-    return partial(_load, name, vocab_size, folders, generation_config or {}, nearby, owner)
+    return partial(_load, name, vocab_size, folders, generation_config or {}, nearby, owner, tokenizer_class)
 
 
 def _load(
@@ -119,6 +127,7 @@ def _load(
     generation_config: Mapping[str, Any],
     nearby: Folder | None,
     owner: Folder | None,
+    tokenizer_class: object,
 ) -> Tokenizer:
     if owner and not find_vocabulary(owner):
         raise CheckpointError(
@@ -127,7 +136,8 @@ def _load(
     for folder in [owner] if owner else folders:
         if tokenizer := tokenizer_folder.read(folder):
             return tokenizer
-    objection = _objection_to_gpt2s(vocab_size, folders, generation_config)
+    settings = [*map(tokenizer_folder.read_settings, folders), {"tokenizer_class": tokenizer_class}]
+    objection = _objection_to_gpt2s(vocab_size, generation_config, settings)
     with suppress(NoTokenizerError):  # a vocab.txt that is no tokenizer at all says nothing
         if nearby and (tokenizer := tokenizer_folder.read(nearby)):
             if _fits(tokenizer, vocab_size):
@@ -149,7 +159,7 @@ def _fits(tokenizer: Tokenizer, vocab_size: int) -> bool:
 
 
 def _objection_to_gpt2s(
-    vocab_size: int, folders: Sequence[Folder], generation_config: Mapping[str, Any]
+    vocab_size: int, generation_config: Mapping[str, Any], tokenizer_settings: Sequence[Mapping[str, Any]]
 ) -> str | None:
     """What shows that a model was trained with another tokenizer than GPT-2's."""
     if vocab_size not in (GPT2_VOCAB_SIZE, PADDED_VOCAB_SIZE):
@@ -158,7 +168,7 @@ def _objection_to_gpt2s(
         ids = stated_ids(generation_config, key, vocab_size)
         if ids and ids[0] != DEFAULT_ID:
             return f"its {key} of {ids[0]}"
-    for settings in map(tokenizer_folder.read_settings, folders):
+    for settings in tokenizer_settings:
         if (kind := settings.get("tokenizer_class")) not in (None, "GPT2Tokenizer", "GPT2TokenizerFast"):
             return f"its tokenizer_class {kind}"
         for switch in ("add_prefix_space", "add_bos_token"):

@@ -19,7 +19,7 @@ _HEADINGS = {
     "Generate": ("generate", "compare", "serve"),
     "Measure and look inside": ("score", "lambada", "inspect"),
     "Train": ("finetune", "classify"),
-    "Checkpoints": ("info", "convert"),
+    "Checkpoints": ("info", "tokenize", "convert"),
 }
 VERBS = {verb: heading for heading, verbs in _HEADINGS.items() for verb in verbs}
 _CONTEXT: dict[str, Any] = {"help_option_names": ["-h", "--help"]}

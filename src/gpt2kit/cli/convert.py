@@ -45,6 +45,8 @@ def convert(
         print(
             "llama.cpp has only the tanh form of GELU, so its logits will differ slightly.", file=sys.stderr
         )
+    if to == "hf" and not checkpoint.has_tokenizer:
+        print(f"{source} has no tokenizer, so none was written: --tokenizer names one.", file=sys.stderr)
     if json:
         options.print_json(record)
         return

@@ -199,7 +199,8 @@ def write(checkpoint: Checkpoint, folder: str | os.PathLike[str]) -> None:
     if checkpoint.has_tokenizer:
         tokenizer_folder.write(checkpoint.tokenizer, folder, config.context_length)
     token_ids = _token_ids(checkpoint)
-    write_json(folder / "config.json", transformers_config.to_settings(checkpoint) | token_ids)
+    settings = transformers_config.to_settings(checkpoint, with_tokenizer=checkpoint.has_tokenizer)
+    write_json(folder / "config.json", settings | token_ids)
     if not config.n_labels:
         write_json(folder / _GENERATION_CONFIG, {**checkpoint.generation_config, **token_ids})
 

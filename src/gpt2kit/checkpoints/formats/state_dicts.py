@@ -72,7 +72,9 @@ def read(name: str, path: Path, n_heads: int | None, activation: str | None) -> 
         check_head_count(config, tensors, path)
 
     generation_config = transformers_config.read_generation_config(saved)
-    loader = tokenizer_loader(name, config.vocab_size, (), generation_config, LocalFolder(path.parent))
+    loader = tokenizer_loader(
+        name, config.vocab_size, (), generation_config, LocalFolder(path.parent), saved.get("tokenizer_class")
+    )
     checkpoint = Checkpoint(
         name,
         kind,
@@ -131,7 +133,8 @@ def write(checkpoint: Checkpoint, path: Path) -> None:
         (name, torch.from_numpy(tensor.copy(order="C"))) for name, tensor in checkpoint.tensors.items()
     )
     # torch keeps a dict for each module here, and a strict load ignores what it does not know in them.
-    state._metadata = {"": {**checkpoint.generation_config, **transformers_config.to_settings(checkpoint)}}
+    settings = transformers_config.to_settings(checkpoint, with_tokenizer=False)
+    state._metadata = {"": {**checkpoint.generation_config, **settings}}
     state.setdefault("out_head.weight", state["tok_emb.weight"])
     if config.n_labels:  # the book gives a classifier's head a bias
         state["out_head.bias"] = torch.zeros(config.n_labels)

@@ -10,6 +10,7 @@ import numpy as np
 from gpt2kit.checkpoints.checkpoint import PROBLEM_TYPES, Checkpoint, default_labels
 from gpt2kit.checkpoints.special_tokens import DEFAULT_ID
 from gpt2kit.checkpoints.tensors import Floats, LazyTensors
+from gpt2kit.checkpoints.tokenizer_files import is_gpt2s
 from gpt2kit.config import GPTConfig
 from gpt2kit.errors import ArgumentError, CheckpointError
 
@@ -147,8 +148,11 @@ def _label_names(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {str(number): name for number, name in names.items()} if isinstance(names, dict) else {}
 
 
-def to_settings(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The content of the checkpoint's config.json, but for its token ids."""
+def to_settings(checkpoint: Checkpoint, with_tokenizer: bool) -> dict[str, Any]:
+    """The content of the checkpoint's config.json, but for its token ids.
+
+    Unless they are saved `with_tokenizer`, the settings must show it if GPT-2's is not the model's.
+    """
     config = checkpoint.config
     template = None if checkpoint.template is None else dict(checkpoint.template)
     ours = {"format_version": FORMAT_VERSION, "template": template, "adds_special_tokens": True}
@@ -162,6 +166,8 @@ def to_settings(checkpoint: Checkpoint) -> dict[str, Any]:
         "activation_function": _ACTIVATIONS[config.activation][0],
         "gpt2kit": ours,
     }
+    if not (with_tokenizer or (checkpoint.has_tokenizer and is_gpt2s(checkpoint.tokenizer))):
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     if config.n_labels:
         labels = checkpoint.labels or default_labels(config)
         settings["id2label"] = dict(enumerate(labels))
