@@ -67,10 +67,9 @@ class Tokenizer:
 
         if special_tokens is None:
             special_tokens = dict.fromkeys(("bos_token", "eos_token", "unk_token"), END_OF_TEXT)
-        self.special_tokens = {
-            role: token for role, token in special_tokens.items() if backend.token_to_id(token) is not None
-        }
-        roles = {role: backend.token_to_id(token) for role, token in self.special_tokens.items()}
+        ids_by_role = {role: backend.token_to_id(token) for role, token in special_tokens.items()}
+        roles = {role: number for role, number in ids_by_role.items() if number is not None}
+        self.special_tokens = {role: special_tokens[role] for role in roles}
         if eos_id is None:
             eos_id = roles.get("eos_token", roles.get("sep_token", NO_TOKEN))
         self.eos_ids: tuple[int, ...] = () if eos_id == NO_TOKEN else (eos_id,)

@@ -19,8 +19,8 @@ import gpt2kit
 from gpt2kit import textbook
 from gpt2kit.checkpoints import describe, open_checkpoint
 from gpt2kit.checkpoints.formats import tensor_bundle
-from gpt2kit.checkpoints.formats.protobuf import FormatError
 from gpt2kit.checkpoints.formats.state_dicts import textbook_config
+from gpt2kit.checkpoints.protobuf import FormatError
 
 TINY = Path(__file__).with_name("tensorflow_tiny")
 DATA, INDEX = "model.ckpt.data-00000-of-00001", "model.ckpt.index"

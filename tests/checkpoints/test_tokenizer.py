@@ -14,8 +14,7 @@ from transformers import AutoTokenizer
 import gpt2kit
 from gpt2kit import tokenizer as tokenizer_module
 from gpt2kit.checkpoints import open_checkpoint, save_checkpoint
-from gpt2kit.checkpoints.formats import tokenizer_folder
-from gpt2kit.checkpoints.tokenizer_files import gpt2_tokenizer, open_tokenizer
+from gpt2kit.checkpoints.tokenizer_files import gpt2_tokenizer, open_tokenizer, tokenizer_folder
 from gpt2kit.tokenizer import NO_TOKEN
 
 PARTS = [" ", "  ", "\n", "\n\n", "\t", "\xa0", "\u3000", "\x1c", "\x85", "'s", "'", "the", "Word", "12", "."]

@@ -5,9 +5,9 @@ from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any
 
-from gpt2kit.checkpoints.formats.tokenizer_folder import NoTokenizerError
 from gpt2kit.checkpoints.special_tokens import fit_to_model, stated_ids
 from gpt2kit.checkpoints.tensors import Floats, LazyTensors
+from gpt2kit.checkpoints.tokenizer_files.tokenizer_folder import NoTokenizerError
 from gpt2kit.config import GPTConfig
 from gpt2kit.tokenizer import NO_TOKEN, Tokenizer
 

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from gpt2kit.checkpoints.checkpoint import Checkpoint
 from gpt2kit.checkpoints.files import read_json
-from gpt2kit.checkpoints.formats import huggingface, lora, tokenizer_folder
+from gpt2kit.checkpoints.formats import huggingface, lora
 from gpt2kit.checkpoints.formats.transformers_config import describes_gpt2
 from gpt2kit.checkpoints.sources import LocalFolder
+from gpt2kit.checkpoints.tokenizer_files import tokenizer_folder
 from gpt2kit.errors import ArgumentError, CheckpointError
 from gpt2kit.system.atomic import flush_to_disk, staging_folder
 

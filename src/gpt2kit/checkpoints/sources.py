@@ -59,7 +59,7 @@ class LocalFolder:
 
 def is_stock(folder: Folder) -> bool:
     """Whether this is one of the sizes' repositories, which have GPT-2's tokenizer and special tokens."""
-    return folder in map(HubRepository, REPOSITORIES.values())
+    return isinstance(folder, HubRepository) and str(folder) in REPOSITORIES.values()
 
 
 def find_first(folder: Folder, names: Sequence[str]) -> Path | None:

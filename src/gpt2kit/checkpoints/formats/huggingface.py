@@ -9,14 +9,14 @@ from typing import Any
 
 from gpt2kit.checkpoints.checkpoint import Checkpoint
 from gpt2kit.checkpoints.files import damaged, read_json, write_json
-from gpt2kit.checkpoints.formats import lora, tokenizer_folder, transformers_config
+from gpt2kit.checkpoints.formats import lora, transformers_config
 from gpt2kit.checkpoints.formats.safetensors import write_safetensors
 from gpt2kit.checkpoints.formats.state_dicts import read_tensors
 from gpt2kit.checkpoints.layouts import OPENAI
 from gpt2kit.checkpoints.sources import REPOSITORIES, Folder, find_first, is_stock, run_folder
 from gpt2kit.checkpoints.special_tokens import stated_ids
 from gpt2kit.checkpoints.tensors import Floats, LazyTensors, StoredTensor, WeightsFile
-from gpt2kit.checkpoints.tokenizer_files import tokenizer_loader
+from gpt2kit.checkpoints.tokenizer_files import tokenizer_folder, tokenizer_loader
 from gpt2kit.checkpoints.weights import Weights, export
 from gpt2kit.config import SIZES, GPTConfig
 from gpt2kit.errors import CheckpointError

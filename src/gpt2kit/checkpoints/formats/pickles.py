@@ -101,7 +101,7 @@ def read_pickle(file: WeightsFile) -> tuple[dict[str, StoredTensor], Mapping[str
     raise CheckpointError(f"{path} holds no model's weights as a state dict: {_SAVE_WEIGHTS}")
 
 
-def _load_as_data(path: Path) -> object:
+def _load_as_data(path: Path) -> Any:
     """torch.load with `weights_only`, and with inert data in place of each class that it does not know."""
     import torch
 
@@ -110,7 +110,7 @@ def _load_as_data(path: Path) -> object:
         require_memory(path.stat().st_size, str(path))
     stand_ins: dict[str, Any] = {}
     for _ in range(_MOST_CLASSES):  # torch names them one at a time
-        allowed = [(stand_in, name) for name, stand_in in stand_ins.items()]
+        allowed: list[Any] = [(stand_in, name) for name, stand_in in stand_ins.items()]
         try:
             with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(allowed):
                 return torch.load(path, map_location="cpu", weights_only=True, mmap=can_map)

@@ -12,7 +12,7 @@ import google_crc32c
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2kit.checkpoints.formats.protobuf import Cursor, FormatError, Message
+from gpt2kit.checkpoints.protobuf import Cursor, FormatError, Message
 
 # Each limit is over ten times what 1558M needs with an optimiser's state.
 LARGEST_INDEX = 2 << 20

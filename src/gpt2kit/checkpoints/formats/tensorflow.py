@@ -10,8 +10,8 @@ import numpy as np
 from gpt2kit.checkpoints.checkpoint import Checkpoint
 from gpt2kit.checkpoints.files import damaged, first_bytes, read_json, read_side_file
 from gpt2kit.checkpoints.formats import tensor_bundle
-from gpt2kit.checkpoints.formats.protobuf import FormatError
 from gpt2kit.checkpoints.head_count import check_head_count
+from gpt2kit.checkpoints.protobuf import FormatError
 from gpt2kit.checkpoints.sources import LocalFolder
 from gpt2kit.checkpoints.tensors import FLOAT_TYPES, Floats, InFile, StoredTensor, WeightsFile, not_floats
 from gpt2kit.checkpoints.tokenizer_files import tokenizer_loader

@@ -13,12 +13,12 @@ from typing import Any, Protocol, runtime_checkable
 import tokenizers
 
 from gpt2kit.checkpoints.files import first_bytes
-from gpt2kit.checkpoints.formats import tokenizer_folder, vocabularies
-from gpt2kit.checkpoints.formats.sentencepiece import read_sentencepiece
-from gpt2kit.checkpoints.formats.tokenizer_folder import NoTokenizerError, find_vocabulary
 from gpt2kit.checkpoints.hub import HubRepository
 from gpt2kit.checkpoints.sources import REPOSITORIES, Folder, LocalFolder, Source, resolve
 from gpt2kit.checkpoints.special_tokens import DEFAULT_ID, stated_ids
+from gpt2kit.checkpoints.tokenizer_files import tokenizer_folder, vocabularies
+from gpt2kit.checkpoints.tokenizer_files.sentencepiece import read_sentencepiece
+from gpt2kit.checkpoints.tokenizer_files.tokenizer_folder import NoTokenizerError, find_vocabulary
 from gpt2kit.errors import ArgumentError, CheckpointError
 from gpt2kit.tokenizer import END_OF_TEXT, Tokenizer
 

@@ -12,7 +12,7 @@ import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 
 from gpt2kit.checkpoints.files import damaged, read_side_file
-from gpt2kit.checkpoints.formats.protobuf import FormatError, Message
+from gpt2kit.checkpoints.protobuf import FormatError, Message
 from gpt2kit.errors import CheckpointError
 
 _SPACE = "▁"

@@ -7,9 +7,9 @@ from typing import Any
 import tokenizers
 
 from gpt2kit.checkpoints.files import damaged, read_json, read_side_file, write_json
-from gpt2kit.checkpoints.formats import vocabularies
-from gpt2kit.checkpoints.formats.sentencepiece import read_sentencepiece
 from gpt2kit.checkpoints.sources import Folder, is_stock
+from gpt2kit.checkpoints.tokenizer_files import vocabularies
+from gpt2kit.checkpoints.tokenizer_files.sentencepiece import read_sentencepiece
 from gpt2kit.errors import ArgumentError
 from gpt2kit.tokenizer import END_OF_TEXT, Tokenizer
 
