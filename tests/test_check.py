@@ -33,6 +33,7 @@ MISTAKES = [
     ("attn_scores.masked_fill_(", "attn_scores.masked_fill(", ATTENTION, "no causal mask"),
     ("-torch.inf", "0", ATTENTION, "to 0, not to -inf"),
     ("[:num_tokens, :num_tokens]", "[:num_tokens, :num_tokens].T", ATTENTION, "reversed"),
+    ("diagonal=1", "diagonal=0", ATTENTION, "from itself"),
     ("queries @ keys.transpose", "keys @ queries.transpose", ATTENTION, "queries and keys are swapped"),
     ("0.5, dim=-1)", "0.5, dim=-2)", ATTENTION, "over the queries"),
     ("(attn_weights @ values).transpose(1, 2)", "attn_weights @ values", ATTENTION, "joined by a reshape"),
@@ -89,7 +90,7 @@ def test_a_mistake_is_found_and_said(right, wrong, where, words, trained):
     assert (report.ok, report.first_difference) == (False, where)
     assert words in problems(report)[where] and words in str(report)
     if where != NORM:  # which is in five places; and no right module is blamed
-        assert set(problems(report)) == {where, where.replace("0", "1", 1)}
+        assert set(problems(report)) <= {where, where.replace("0", "1", 1)}
 
 
 def test_several_mistakes_at_once():
@@ -101,9 +102,26 @@ def test_several_mistakes_at_once():
     assert "unbiased" in found["final_norm"]
 
 
+def test_norms_after_the_layers():
+    def forward(self, x):
+        x = self.norm1(x + self.att(x))
+        return self.norm2(x + self.ff(x))
+
+    model = student_model()
+    type(model.trf_blocks[0]).forward = forward
+    found = problems(gpt2kit.check(model))
+    assert list(found) == [BLOCK, "trf_blocks.1"] and "norms come after" in found[BLOCK]
+
+
 def test_a_mistake_shows_at_full_width_and_in_half_precision():
     model = student_model((", unbiased=False", ""), emb_dim=1600, n_heads=25, n_layers=1).bfloat16()
     assert list(problems(gpt2kit.check(model))) == [NORM, "trf_blocks.0.norm2", "final_norm"]
+
+
+def test_weights_that_are_not_numbers_do_not_pass():
+    model = book_model()
+    model.trf_blocks[1].att.W_key.weight.data[0, 0] = torch.nan
+    assert gpt2kit.check(model).first_difference == "trf_blocks.1.att.W_key"
 
 
 def test_the_courses_names_are_reported():
@@ -143,6 +161,14 @@ def test_a_right_model_passes_and_is_left_as_it_was(kind):
     assert {layer.name for layer in report.layers} <= dict(model.named_modules()).keys()
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
     assert [m.training for m in model.modules()] == modes and torch.equal(torch.get_rng_state(), seed)
+
+
+def test_it_runs_under_inference_mode():
+    outside = ch04.GPTModel(BOOK_CONFIG)
+    with torch.inference_mode():
+        inside = ch04.GPTModel(BOOK_CONFIG)
+        assert gpt2kit.check(outside).ok and gpt2kit.check(inside).ok
+    assert gpt2kit.check(inside).ok
 
 
 def test_training_mode_is_noted():

@@ -67,7 +67,7 @@ def inspect(
     if max_tokens is not None:
         check_integer("max_tokens", max_tokens, 1)
     checkpoint, module = _open(model, options)
-    token_ids = checkpoint.tokenizer.encode_prompt(text) if isinstance(text, str) and text else text
+    token_ids = _encode(text, checkpoint) if isinstance(text, str) else text
     tokens = _checked_tokens(token_ids, checkpoint.config, max_tokens)
     outputs = Outputs(checkpoint)
     followed = list(map(outputs.find, [follow] if isinstance(follow, str | int | np.integer) else follow))
@@ -142,12 +142,23 @@ def _open(model: object, options: LoadOptions) -> tuple[Checkpoint, GPTModel | N
     raise ArgumentError(f"model must be a GPTModel or a source such as '124M', not {type(model).__name__}")
 
 
+def _encode(text: str, checkpoint: Checkpoint) -> list[int]:
+    """As the model is used: a prompt for a language model, and a whole text for a classifier."""
+    if not text:
+        return []
+    ending = checkpoint.tokenizer.suffix_ids if checkpoint.config.n_labels else ()
+    return [*checkpoint.tokenizer.encode_prompt(text), *ending]
+
+
 def _checked_tokens(
-    token_ids: str | TokenIds | Tensor, config: GPTConfig, max_tokens: int | None = None
+    token_ids: TokenIds | Tensor, config: GPTConfig, max_tokens: int | None = None
 ) -> list[int]:
     if isinstance(token_ids, Tensor | np.ndarray) and token_ids.ndim == 2 and len(token_ids) == 1:
         token_ids = token_ids[0]  # as text_to_token_ids gives them
-    if not isinstance(token_ids, Sequence | np.ndarray | Tensor) or getattr(token_ids, "ndim", 1) != 1:
+    if (
+        not isinstance(token_ids, list | tuple | range | np.ndarray | Tensor)
+        or getattr(token_ids, "ndim", 1) != 1
+    ):
         raise ArgumentError(f"text must be a string or one text's token ids, not {type(token_ids).__name__}")
     token_ids = token_ids[:max_tokens]
     if len(token_ids) == 0:

@@ -145,7 +145,7 @@ def followed(
     figure = _figure(9, 3.8, f"Logit lens after\n{_quoted_ending(labels[: position + 1])}")
     left, right = figure.subplots(1, 2)
     layers = range(-1, ranks.shape[1] - 1)
-    lines = left.plot(layers, probabilities[..., position].T, marker="o")
+    lines = left.plot(layers, probabilities[..., position].T, marker="o", clip_on=False)
     right.plot(layers, ranks[..., position].T, marker="o")
     left.set(ylabel="probability", ylim=(0, None))
     left.yaxis.set_major_formatter(PercentFormatter(1))

@@ -35,8 +35,8 @@ def checkpoint_of(module: nn.Module, tokenizer: TokenizerLike | None = None) -> 
         CheckpointError: The module computes something else. The message names the first layer that differs.
     """
     live = match_layers(module)
-    if not outputs_agree(live) and (differences := diagnose(compare(live))):
-        layer, cause = next(iter(differences.items()))
+    if not outputs_agree(live) and (first := next(diagnose(compare(live)), None)):
+        layer, cause = first
         remedy = "run the module itself, or see gpt2kit.check(model)"
         if isinstance(module, GPTModel):
             remedy = 'gpt2kit.load(model, engine="torch") runs it as it is, hooks included'

@@ -1,5 +1,6 @@
 """`gpt2kit.check`: where, and why, someone's own GPT-2 goes wrong."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -16,7 +17,7 @@ from gpt2kit.modules.diagnosis import diagnose
 from gpt2kit.modules.loaded_weights import weight_problems
 from gpt2kit.modules.matching import LiveModel, match_layers, transformers_settings
 from gpt2kit.modules.report import LayerResult, Report
-from gpt2kit.modules.running import replacing_weights
+from gpt2kit.modules.running import own_generator, replacing_weights
 
 _ACTIVATION_NAMES = {"gelu_tanh": "GELU's tanh approximation", "gelu": "the exact GELU", "relu": "ReLU"}
 _DROPOUT_NOTE = "The model is in training mode, so dropout is left on: call model.eval() before you generate."
@@ -40,12 +41,12 @@ def check(model: nn.Module, source: Source | None = None, **options: Unpack[Load
     expected = checkpoint.config if checkpoint else _stated_config(live)
     wrong_settings = dict(_setting_problems(live, expected))
 
-    noise = torch.Generator().manual_seed(0)
-    with replacing_weights(model, partial(_as_if_trained, live, noise)):
+    with replacing_weights(model, partial(_as_if_trained, live, own_generator())):
         comparison = compare(_held_to(match_layers(model), expected))
-        causes = diagnose(comparison)
+        causes = dict(diagnose(comparison))
     causes = {layer: _same_setting(layer, wrong_settings) or cause for layer, cause in causes.items()}
     problems += starmap(Problem, (wrong_settings | causes).items())
+    problems = problems or _not_a_number(comparison)
 
     has_dropout = any(
         isinstance(layer, nn.Dropout) and layer.training and layer.p for layer in model.modules()
@@ -78,9 +79,8 @@ def _stated_config(live: LiveModel) -> GPTConfig:
 
 def _held_to(live: LiveModel, expected: GPTConfig) -> LiveModel:
     settings = {name: getattr(expected, name) for name in ("n_heads", "activation", "norm_eps")}
-    return replace(
-        live, checkpoint=replace(live.checkpoint, config=replace(live.checkpoint.config, **settings))
-    )
+    config = replace(live.checkpoint.config, **settings)
+    return replace(live, checkpoint=replace(live.checkpoint, config=config))
 
 
 def _setting_problems(live: LiveModel, expected: GPTConfig) -> Iterator[tuple[str, str]]:
@@ -102,6 +102,18 @@ def _same_setting(layer: str, wrong_settings: dict[str, str]) -> str | None:
     return wrong_settings.get("trf_blocks.0." + ("norm1" if "norm" in part else part))
 
 
+def _not_a_number(comparison: Comparison) -> list[Problem]:
+    """Once both models give NaN they agree, but nothing more has been checked."""
+    for step in comparison.steps:
+        if not comparison.tensors[step.layer, step.side].isfinite().all():
+            return [
+                Problem(
+                    step.computed_by, "it gives NaN or infinity, as after training that diverged", math.inf
+                )
+            ]
+    return []
+
+
 def _results(comparison: Comparison, problems: list[Problem]) -> list[LayerResult]:
     """A result for each of the module's layers, by its own name."""
     paths = comparison.live.paths
@@ -117,7 +129,7 @@ def _results(comparison: Comparison, problems: list[Problem]) -> list[LayerResul
     for step in comparison.steps:
         if step.difference is not None:
             differences[step.computed_by] = max(step.difference, differences.get(step.computed_by, 0))
-        if (step.difference or 0) > comparison.tolerance:
+        if comparison.differs(step):
             order.append(step.computed_by)
         elif step.side == "output" and step.layer in paths:
             order.append(step.layer)

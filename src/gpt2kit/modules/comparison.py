@@ -11,7 +11,7 @@ from gpt2kit.checkpoints.instantiate import instantiate
 from gpt2kit.errors import CheckpointError
 from gpt2kit.model import GPTModel
 from gpt2kit.modules.matching import LiveModel
-from gpt2kit.modules.running import Call, probing, run_recorded
+from gpt2kit.modules.running import Call, own_generator, probing, run_recorded
 
 # Rounding makes one float32 layer differ by about 1e-6, and the subtlest usual mistakes by over 1e-4.
 _TOLERANCE = 5e-5
@@ -45,10 +45,14 @@ class Comparison:
     live: LiveModel
     reference: GPTModel
     tolerance: float
-    is_random: bool  # whether two runs of the module, in eval mode, differ
+    is_random: bool = False  # whether two runs of the module, in eval mode, differ
     steps: list[Step] = field(default_factory=list)
     tensors: dict[tuple[str, Side], Tensor] = field(default_factory=dict)
     called: set[str] = field(default_factory=set)
+
+    def differs(self, step: Step) -> bool:
+        """Whether a step's difference is more than rounding."""
+        return step.difference is not None and step.difference > self.tolerance
 
 
 def outputs_agree(live: LiveModel) -> bool:
@@ -78,7 +82,7 @@ def compare(live: LiveModel) -> Comparison:
         again = run_recorded(live.module, token_ids, [live.module])[live.module][0].output
         _hide_folded_bias(live, calls)
 
-        comparison = Comparison(live, reference, _tolerance(live), is_random=False, called={"", *calls})
+        comparison = Comparison(live, reference, _tolerance(live), called={"", *calls})
         for name, layer in reference.named_modules():
             if name:
                 call = calls.get(name, Call())
@@ -87,9 +91,8 @@ def compare(live: LiveModel) -> Comparison:
         ours = _whole(reference, live)(token_ids).clone()
         result = _checked_result(live, result, ours)
         _take_step(comparison, "", "output", ours, result)
-    comparison.is_random = (
-        relative_difference(_checked_result(live, again, ours), result) > comparison.tolerance
-    )
+    between_runs = relative_difference(_checked_result(live, again, ours), result)
+    comparison.is_random = between_runs > comparison.tolerance
     return comparison
 
 
@@ -133,9 +136,7 @@ def _probe(live: LiveModel) -> Tensor:
     """[1, length] token ids, the same at every call."""
     config = live.checkpoint.config
     length = min(_MANY_TOKENS if live.hooked_layers() else _FEW_TOKENS, config.context_length)
-    token_ids = torch.randint(
-        config.vocab_size, (1, length), generator=torch.Generator().manual_seed(0), device="cpu"
-    )
+    token_ids = torch.randint(config.vocab_size, (1, length), generator=own_generator(), device="cpu")
     # transformers' classifiers answer for the last token that is not padding.
     if token_ids[0, -1].item() == getattr(getattr(live.module, "config", None), "pad_token_id", None):
         token_ids[0, -1] = (token_ids[0, -1] + 1) % config.vocab_size
@@ -168,7 +169,7 @@ def _hide_folded_bias(live: LiveModel, calls: dict[str, Call]) -> None:
 
 def _tolerance(live: LiveModel) -> float:
     """Wider where the module's device multiplies matrices with fewer bits, as TensorFloat-32 does."""
-    matrix = torch.linspace(1, 2, 64 * 64, device="cpu").sin().view(64, 64)
+    matrix = torch.randn(64, 64, generator=own_generator(), device="cpu")
     on_device = matrix.to(next(live.module.parameters()).device)
     rounding = relative_difference((on_device @ on_device).cpu(), matrix.double() @ matrix.double())
     return max(_TOLERANCE, 100 * rounding)

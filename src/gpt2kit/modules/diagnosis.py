@@ -34,6 +34,7 @@ class AttentionMistake(StrEnum):
     SCALED_WITHOUT_ROOT = "the attention scores are scaled by head_dim: divide them by its square root"
     NO_MASK = "no causal mask: tokens can see the future"
     MASK_OF_ZEROS = "the causal mask sets scores to 0, not to -inf"
+    MASK_HIDES_SELF = "the causal mask hides each token from itself: use diagonal=1"
     MASK_REVERSED = "the causal mask is reversed: it hides the past"
     MASK_AFTER_SOFTMAX = "the causal mask is applied after the softmax"
     SWAPPED = "queries and keys are swapped"
@@ -42,23 +43,24 @@ class AttentionMistake(StrEnum):
     JOINED_WITHOUT_TRANSPOSE = "the heads are joined by a reshape alone: transpose(1, 2) first"
 
 
-def diagnose(comparison: Comparison) -> dict[str, str]:
-    """Why each layer that differs does so, by GPTModel's name for it, in the order of running."""
-    causes: dict[str, list[str]] = {}
-    for step in comparison.steps:
-        if step.difference is not None and step.difference > comparison.tolerance:
-            causes.setdefault(step.computed_by, []).extend(_usual_mistake(comparison, step))
-    return {layer: "; ".join(found) or _other_cause(comparison, layer) for layer, found in causes.items()}
+def diagnose(comparison: Comparison) -> Iterator[tuple[str, str]]:
+    """Each layer that differs, by GPTModel's name for it, and why. They come in the order of running."""
+    wrong_steps: dict[str, list[Step]] = {}
+    for step in filter(comparison.differs, comparison.steps):
+        wrong_steps.setdefault(step.computed_by, []).append(step)
+    for layer, steps in wrong_steps.items():
+        mistakes = filter(None, (_usual_mistake(comparison, step) for step in steps))
+        yield layer, "; ".join(mistakes) or _other_cause(comparison, layer)
 
 
-def _usual_mistake(comparison: Comparison, step: Step) -> list[str]:
+def _usual_mistake(comparison: Comparison, step: Step) -> str | None:
     """The first guess that gives the module's tensor, if any does."""
     theirs = comparison.tensors[step.layer, step.side]
     with torch.no_grad():
         for words, guess in _guesses(comparison, step):
             if guess.shape == theirs.shape and relative_difference(theirs, guess) < comparison.tolerance:
-                return [words]
-    return []
+                return words
+    return None
 
 
 def _other_cause(comparison: Comparison, layer: str) -> str:
@@ -156,7 +158,8 @@ def _attention(
     }
     scores /= next((divisors[kind] for kind in divisors if kind in mistakes), math.sqrt(layer.head_dim))
 
-    future = torch.ones_like(scores, dtype=torch.bool).triu(1)
+    diagonal = 0 if AttentionMistake.MASK_HIDES_SELF in mistakes else 1
+    future = torch.ones_like(scores, dtype=torch.bool).triu(diagonal)
     hidden = future.mT if AttentionMistake.MASK_REVERSED in mistakes else future
     if AttentionMistake.NO_MASK not in mistakes and AttentionMistake.MASK_AFTER_SOFTMAX not in mistakes:
         scores.masked_fill_(hidden, 0 if AttentionMistake.MASK_OF_ZEROS in mistakes else -math.inf)

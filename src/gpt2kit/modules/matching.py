@@ -110,7 +110,8 @@ def _find_paths(module: nn.Module, parameter_paths: list[str]) -> dict[str, str]
         wanted = layout.name(f"{name}.{leaf}")
         if wanted not in owners:
             raise CheckpointError(
-                f"{type(module).__name__} has no parameter {wanted}, which GPT-2 needs: add it or rename it"
+                f"{type(module).__name__} has no parameter {wanted}, which GPT-2 needs: "
+                "name its layers so, and merge any adapters into their weights"
             )
         _refuse_transposed(module, owners[wanted])
         return owners[wanted]

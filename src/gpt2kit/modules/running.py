@@ -40,7 +40,8 @@ def replacing_weights(module: nn.Module, replacement: Callable[[Tensor], Tensor]
     originals = {parameter: parameter.data for parameter in module.parameters()}
     try:
         for parameter in originals:
-            parameter.data = replacement(parameter).detach()
+            with torch.inference_mode(parameter.is_inference()):  # the two must be of one kind
+                parameter.data = replacement(parameter).detach()
         yield
     finally:
         for parameter, original in originals.items():
@@ -60,6 +61,11 @@ def probing(module: nn.Module) -> Iterator[None]:
         if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled, and importing it takes seconds
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield
+
+
+def own_generator() -> torch.Generator:
+    """Random numbers that are the same at every call, and that do not move the user's seed."""
+    return torch.Generator("cpu").manual_seed(0)
 
 
 def run_recorded(
