@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from gpt2kit.checkpoints.tensors import Floats, LazyTensors
-from gpt2kit.checkpoints.tokenizer_files import GPT2_VOCAB_SIZE, PADDED_VOCAB_SIZE
+from gpt2kit.checkpoints.tokenizer_files import GPT2_VOCAB_SIZES
 from gpt2kit.config import SIZES, GPTConfig
 from gpt2kit.errors import ArgumentError
 from gpt2kit.system.disk_cache import cached_json, digest
@@ -30,10 +30,7 @@ def usual_head_count(config: GPTConfig, origin: object) -> int:
     """OpenAI's count for the shape of `config`, whatever its own. Any other shape is an ArgumentError."""
     for width, n_layers, n_heads in SIZES.values():
         shape = (config.emb_dim, config.inner_dim, config.n_layers, config.context_length)
-        if shape == (width, 4 * width, n_layers, 1024) and config.vocab_size in (
-            GPT2_VOCAB_SIZE,
-            PADDED_VOCAB_SIZE,
-        ):
+        if shape == (width, 4 * width, n_layers, 1024) and config.vocab_size in GPT2_VOCAB_SIZES:
             return n_heads
     raise _ask(origin, "its shape is not one of OpenAI's four")
 

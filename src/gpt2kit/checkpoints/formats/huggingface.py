@@ -76,7 +76,7 @@ def read(
     """
     if is_stock(folder) and not (need_weights or has_weights(folder)):
         return _describe_size(name, folder)
-    adapter, base = (None, folder) if weights_file else _adapter_and_base(folder)
+    adapter, base = (None, folder) if weights_file else _adapter_and_base(folder, need_weights)
     config, settings = read_config(name if base is folder else f"{base}, the base of {name},", base)
     folders = list(dict.fromkeys(filter(None, (folder, run_folder(folder), base))))
     is_cached = has_weights(base) and (adapter is None or lora.has_weights(folder))
@@ -103,7 +103,7 @@ def read(
     return checkpoint
 
 
-def _adapter_and_base(folder: Folder) -> tuple[lora.Adapter | None, Folder]:
+def _adapter_and_base(folder: Folder, need_weights: bool) -> tuple[lora.Adapter | None, Folder]:
     """The folder's adapter, if it has one, and the folder of the whole model."""
     if has_weights(folder) or is_stock(folder):
         return (lora.Adapter(folder) if folder.at_hand(lora.CONFIG_NAME) else None), folder
@@ -111,8 +111,10 @@ def _adapter_and_base(folder: Folder) -> tuple[lora.Adapter | None, Folder]:
         return None, folder
     adapter = lora.Adapter(folder)
     # The adapter's weights are fetched last, so with those cached there is no base left to ask for here.
-    is_beside_base = not lora.has_weights(folder) and folder.find("config.json") and find_weights(folder)
-    return adapter, folder if is_beside_base else adapter.locate_base()
+    may_have_base = not lora.has_weights(folder) and folder.find("config.json")
+    if may_have_base and (not need_weights or find_weights(folder)):
+        return adapter, folder
+    return adapter, adapter.locate_base()
 
 
 def _describe_size(name: str, folder: Folder) -> Checkpoint:

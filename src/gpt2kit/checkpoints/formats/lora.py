@@ -18,15 +18,9 @@ CONFIG_NAME = "adapter_config.json"
 WEIGHTS_NAMES = ("adapter_model.safetensors", "adapter_model.bin")
 # Each makes an adapter more than a sum of weights.
 _REFUSED_SWITCHES = (
-    *("layer_replication", "alora_invocation_tokens", "use_qalora", "use_bdlora", "arrow_config"),
-    *(
-        "kasa_config",
-        "monteclora_config",
-        "target_parameters",
-        "trainable_token_indices",
-        "ensure_weight_tying",
-    ),
-)
+    "alora_invocation_tokens", "arrow_config", "ensure_weight_tying", "kasa_config", "layer_replication",
+    "monteclora_config", "target_parameters", "trainable_token_indices", "use_bdlora", "use_qalora",
+)  # fmt: skip
 # The others, such as PiSSA and LoftQ, also change the base, and do not save that change.
 _INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
 _LORA_PART = re.compile(r"(.+)\.lora_(?:embedding_)?(A|B|B\.bias|magnitude_vector)(?:\.weight)?")
@@ -54,9 +48,9 @@ class _Merged:
         return self.base.shape
 
     def read(self, rows: slice = ALL_ROWS) -> Floats:
-        left, right = (
-            (self.a.read().T, self.b.read().T) if self.is_in_by_out else (self.b.read(), self.a.read())
-        )
+        left, right = self.b.read(), self.a.read()
+        if self.is_in_by_out:
+            left, right = right.T, left.T
         if self.magnitude is None:
             return self.base.read(rows) + left[rows] @ (self.scale * right)
         merged = self.base.read() + left @ (self.scale * right)
@@ -75,6 +69,9 @@ class Adapter:
             refused.append("peft_type")
         if self.settings.get("init_lora_weights", True) not in _INITIALISATIONS:
             refused.append("init_lora_weights")
+        for key, kind in (("alpha_pattern", dict), ("modules_to_save", list)):
+            if not isinstance(self.settings.get(key), kind | None):
+                refused.append(key)
         if refused:
             raise CheckpointError(
                 f"{folder} is an adapter with {refused[0]} {self.settings.get(refused[0])!r}, and gpt2kit "

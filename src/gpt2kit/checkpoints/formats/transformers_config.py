@@ -10,7 +10,7 @@ import numpy as np
 from gpt2kit.checkpoints.checkpoint import PROBLEM_TYPES, Checkpoint, default_labels
 from gpt2kit.checkpoints.special_tokens import DEFAULT_ID
 from gpt2kit.checkpoints.tensors import Floats, LazyTensors
-from gpt2kit.checkpoints.tokenizer_files import is_gpt2s
+from gpt2kit.checkpoints.tokenizer_files import GPT2_VOCAB_SIZES, is_gpt2s
 from gpt2kit.config import GPTConfig
 from gpt2kit.errors import ArgumentError, CheckpointError
 
@@ -166,7 +166,8 @@ def to_settings(checkpoint: Checkpoint, with_tokenizer: bool) -> dict[str, Any]:
         "activation_function": _ACTIVATIONS[config.activation][0],
         "gpt2kit": ours,
     }
-    if not (with_tokenizer or (checkpoint.has_tokenizer and is_gpt2s(checkpoint.tokenizer))):
+    would_get_gpt2s = not with_tokenizer and config.vocab_size in GPT2_VOCAB_SIZES
+    if would_get_gpt2s and not (checkpoint.has_tokenizer and is_gpt2s(checkpoint.tokenizer)):
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     if config.n_labels:
         labels = checkpoint.labels or default_labels(config)

@@ -22,8 +22,7 @@ from gpt2kit.checkpoints.tokenizer_files.tokenizer_folder import NoTokenizerErro
 from gpt2kit.errors import ArgumentError, CheckpointError
 from gpt2kit.tokenizer import END_OF_TEXT, Tokenizer
 
-GPT2_VOCAB_SIZE = 50257
-PADDED_VOCAB_SIZE = 50304  # GPT-2's, as nanoGPT and llm.c round it up
+GPT2_VOCAB_SIZES = (50257, 50304)  # its own, and as nanoGPT and llm.c round it up
 
 
 @runtime_checkable
@@ -75,10 +74,9 @@ def _read_file(path: Path) -> Tokenizer | None:
         return tokenizer_folder.read(LocalFolder(path.parent))
     if path.suffix == ".model":
         return tokenizer_folder.configure(read_sentencepiece(path), {}, is_whole=False)
-    is_pickle = first_bytes(path).startswith(b"\x80")
-    return Tokenizer(
-        vocabularies.read_characters(path) if is_pickle else vocabularies.read_tokenizer_json(path)
-    )
+    if first_bytes(path).startswith(b"\x80"):  # a pickle
+        return Tokenizer(vocabularies.read_characters(path))
+    return Tokenizer(vocabularies.read_tokenizer_json(path))
 
 
 def gpt2_tokenizer() -> Tokenizer:
@@ -162,7 +160,7 @@ def _objection_to_gpt2s(
     vocab_size: int, generation_config: Mapping[str, Any], tokenizer_settings: Sequence[Mapping[str, Any]]
 ) -> str | None:
     """What shows that a model was trained with another tokenizer than GPT-2's."""
-    if vocab_size not in (GPT2_VOCAB_SIZE, PADDED_VOCAB_SIZE):
+    if vocab_size not in GPT2_VOCAB_SIZES:
         return f"its vocabulary of {vocab_size}"
     for key in ("eos_token_id", "bos_token_id"):
         ids = stated_ids(generation_config, key, vocab_size)
@@ -174,10 +172,8 @@ def _objection_to_gpt2s(
         for switch in ("add_prefix_space", "add_bos_token"):
             if settings.get(switch):
                 return f"its setting {switch}"
-        added = settings.get("added_tokens_decoder", {}).values()
-        for token in map(
-            tokenizer_folder.content_of, (*tokenizer_folder.named_tokens(settings).values(), *added)
-        ):
+        named = tokenizer_folder.named_tokens(settings) | settings.get("added_tokens_decoder", {})
+        for token in map(tokenizer_folder.content_of, named.values()):
             if token != END_OF_TEXT:
                 return f"its token {token!r}"
     return None

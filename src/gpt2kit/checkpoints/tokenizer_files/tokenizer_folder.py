@@ -89,7 +89,7 @@ def read_settings(folder: Folder) -> dict[str, Any]:
     if is_stock(folder):
         return {}
     settings = read_json(folder.at_hand("tokenizer_config.json"))
-    if "added_tokens_decoder" not in settings:
+    if not isinstance(settings.get("added_tokens_decoder"), dict):
         settings |= read_json(folder.at_hand("special_tokens_map.json"))
         added = read_json(folder.at_hand("added_tokens.json"))
         settings["added_tokens_decoder"] = {str(number): {"content": text} for text, number in added.items()}
@@ -105,8 +105,10 @@ def configure(backend: tokenizers.Tokenizer, settings: Mapping[str, Any], is_who
     """Apply `settings` as transformers does. A backend that `is_whole` came with its own rules."""
     stated_class = (settings.get("tokenizer_class") or "").removesuffix("Fast")
     kind = stated_class or _class_for(backend, is_whole)
+    if kind in ("PreTrainedTokenizer", "TokenizersBackend") and not is_whole:
+        kind = _class_for(backend, is_whole)  # the generic classes have no rules of their own
     if kind not in _DEFAULT_TOKENS:
-        if not is_whole and kind not in ("PreTrainedTokenizer", "TokenizersBackend"):
+        if not is_whole:
             raise NoTokenizerError(
                 f"is for transformers' {kind}, whose rules gpt2kit does not have: "
                 "save it as tokenizer.json with transformers, or pass tokenizer (--tokenizer)"
