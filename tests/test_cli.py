@@ -38,11 +38,31 @@ def test_generate_prints_prompt_and_continuation(cli, tiny_folder, lm):
     assert json.loads(cli(*arguments, "--json")[1]) == record
 
 
+def test_the_other_decoders(cli, tiny_folder, lm):
+    def texts(options):
+        _, out, _ = cli("generate", "a", "-m", tiny_folder, "-n", 5, "--json", *options.split())
+        return [json.loads(line)["text"] for line in out.splitlines()]
+
+    samples = lm.generate("a", 5, num_return_sequences=3, seed=1, repetition_penalty=2, bad_words=["e", "a"])
+    options = "--num-return-sequences 3 --seed 1 --repetition-penalty 2 --bad-words e --bad-words a"
+    assert texts(options) == [done.text for done in samples]
+    assert texts("--num-beams 3") == [lm.generate("a", 5, num_beams=3).text]
+    assert texts("--choices yes --choices no") == [lm.generate("a", choices=["yes", "no"]).text]
+
+
+def test_it_says_when_the_window_dropped_context(cli, tiny_folder):
+    _, out, err = cli("generate", "a", "-m", tiny_folder, "-n", 70, "--ignore-eos", "--json")
+    assert json.loads(out)["truncated"] and "window of 64" in err
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_file_of_prompts(cli, tiny_folder, lm, tmp_path, encoding):
     prompts = ["The café is open", "Two"]
     (tmp_path / "prompts.txt").write_bytes(" \r\n\r\n".join(prompts).encode(encoding))
-    _, out, _ = cli("generate", "--file", tmp_path / "prompts.txt", "-m", tiny_folder, "-n", 4, "--json")
+    stated = ["--encoding", encoding] if encoding == "cp1252" else []
+    _, out, _ = cli(
+        "generate", "--file", tmp_path / "prompts.txt", *stated, "-m", tiny_folder, "-n", 4, "--json"
+    )
     assert [json.loads(line)["text"] for line in out.splitlines()] == [
         done.text for done in lm.generate(prompts, 4)
     ]

@@ -1,32 +1,39 @@
 """`gpt2kit.load`, and the model that it gives."""
 
-from collections.abc import Iterable, Iterator
-from functools import cached_property
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import islice
 from numbers import Integral
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack, overload
 
 import numpy as np
 
-from gpt2kit.checkpoints import Checkpoint, Source, open_checkpoint
+from gpt2kit.checkpoints import Checkpoint, LoadOptions, Source, open_checkpoint
+from gpt2kit.data.token_ids import as_token_ids
 from gpt2kit.engines import create_engine
-from gpt2kit.engines.protocol import Engine, Floats, Run, check_tokens
-from gpt2kit.errors import ArgumentError, check_integer
-from gpt2kit.generation.options import DEFAULT_NEW_TOKENS, OptionKeywords, Options
-from gpt2kit.generation.scheduler import Scheduler
-from gpt2kit.generation.sequence import Completion, Prompt, SequenceState
+from gpt2kit.engines.prefix_cache import PrefixCache
+from gpt2kit.engines.protocol import Engine, Floats, Run
+from gpt2kit.errors import ArgumentError
+from gpt2kit.generation.completion import Completion
+from gpt2kit.generation.options import DEFAULT_NEW_TOKENS, DEFAULT_REPLY_TOKENS, OptionKeywords, Options
+from gpt2kit.generation.prompts import Prompt, as_list, fit_prompt, text_vocabulary
+from gpt2kit.generation.request import Request
+from gpt2kit.generation.scheduler import PREFILL_TOKENS, Scheduler
 from gpt2kit.generation.speculative import SpeculativeDecoder
-from gpt2kit.generation.templates import apply_template
-from gpt2kit.tokenizer import NO_TOKEN, Tokenizer
+from gpt2kit.system.pickling import Reloadable
+from gpt2kit.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from torch import nn
 
+    from gpt2kit.generation.chat import Message
     from gpt2kit.scoring import Score, ScoreOptions
 
 Texts = str | Iterable[str]
 
 _LOGITS_AT_ONCE = 128
-_LONGEST_TOKEN = 128  # characters, in GPT-2's vocabulary
 
 
 def load(
@@ -37,56 +44,96 @@ def load(
     threads: int | None = None,
     *,
     draft: bool = True,
-    n_heads: int | None = None,
-    tokenizer: Source | Tokenizer | None = None,
+    prefix_cache: bool = True,
+    **options: Unpack[LoadOptions],
 ) -> "LanguageModel":
     """Load a model to generate and score text with.
 
     Args:
-        source: A size ("124M"), Hub id, folder or file, or a live module, whose weights are copied.
-        precision: "float32" for the model's own answers, "int8" (CPU) or "bfloat16" (GPU).
+        source: A size ("124M"), Hub id, folder or file. Or a live module, whose weights are copied once it
+            has been shown to compute what GPT-2 does.
+        precision: "float32" for the model's own answers, "int16" or "int8" (CPU), or "bfloat16" (GPU).
         device: "auto", "cpu", "cuda", "cuda:1" or "mps".
         engine: "auto", "numba" or "torch".
         threads: CPU threads. Default: the physical cores that the process may use.
         draft: Use speculative decoding. It changes the speed and the memory, never the text.
+        prefix_cache: Keep recent texts' KV caches, so that a later call need not compute their start again.
         n_heads: Attention heads, for a file that does not say.
-        tokenizer: Where to find a tokenizer, for a file that has none.
+        activation: "gelu_tanh", "gelu" or "relu", for a file that does not say.
+        tokenizer: A tokenizer, or where to find one, for a file that has none.
+        revision: A branch, tag or commit of a Hub repository.
+        subfolder: The folder in the repository that holds the model.
 
     Returns:
         The model, on its engine.
     """
+    engine_options = {"precision": precision, "device": device, "engine": engine, "threads": threads}
+    build = partial(_build, engine_options=engine_options, draft=draft, prefix_cache=prefix_cache)
     if hasattr(source, "state_dict"):
-        from gpt2kit.modules import checkpoint_of
+        checkpoint = _copy_module(source, options)  # type: ignore[arg-type]
+        return build(checkpoint).reloaded_by(partial(build, checkpoint))
+    lm = build(open_checkpoint(source, **options))
+    # Another process may have another working folder.
+    place = Path(source).absolute() if os.path.exists(source) else source  # noqa: PTH110 - it never raises
+    return lm.reloaded_by(partial(_reopen, build, place, options))
 
-        checkpoint = checkpoint_of(source, tokenizer)  # type: ignore[arg-type]
-    else:
-        checkpoint = open_checkpoint(source, n_heads=n_heads, tokenizer=tokenizer)
+
+def _copy_module(module: "nn.Module", options: LoadOptions) -> Checkpoint:
+    from gpt2kit.modules import checkpoint_of
+
+    checkpoint = checkpoint_of(module, options.get("tokenizer"))
+    for name, value in options.items():
+        if name != "tokenizer" and value not in (None, getattr(checkpoint.config, name, None)):
+            raise ArgumentError(f"{name} does not apply to a live module: leave it out")
+    return checkpoint
+
+
+def _build(checkpoint: Checkpoint, engine_options: dict[str, Any], **switches: bool) -> "LanguageModel":
     if checkpoint.config.n_labels:
         raise ArgumentError(f"{checkpoint.name} is a classifier: use gpt2kit classify, or load_classifier")
-    return LanguageModel(checkpoint, create_engine(checkpoint, precision, device, engine, threads), draft)
+    return LanguageModel(checkpoint, create_engine(checkpoint, **engine_options), **switches)
 
 
-class LanguageModel:
+def _reopen(
+    build: Callable[[Checkpoint], "LanguageModel"], source: Source, options: LoadOptions
+) -> "LanguageModel":
+    return build(open_checkpoint(source, **options))
+
+
+class LanguageModel(Reloadable):
     """Generates and scores text. Safe to call from several threads. `gpt2kit.load` makes one."""
 
-    def __init__(self, checkpoint: Checkpoint, engine: Engine, draft: bool = True) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, engine: Engine, draft: bool = True, prefix_cache: bool = True
+    ) -> None:
         self.checkpoint = checkpoint
         self.config = checkpoint.config
         self.engine = engine
-        self._draft = draft
+        self.decoder = SpeculativeDecoder(engine, draft)
+        self._prefix_cache = PrefixCache(engine) if prefix_cache else None
 
     def __repr__(self) -> str:
         return f"LanguageModel({self.checkpoint.name!r}, {self.engine.precision} on {self.engine.device})"
 
     @property
+    def fingerprint(self) -> str | None:
+        """A hash of the files that the weights came from, if they did."""
+        return self.checkpoint.fingerprint
+
+    @property
     def tokenizer(self) -> Tokenizer:
+        """Turns text into token ids and back."""
         return self.checkpoint.tokenizer
 
-    @cached_property
-    def decoder(self) -> SpeculativeDecoder:
-        # Ids past the tokenizer's are padding, which stands for no text.
-        vocabulary = min(self.config.vocab_size, self.tokenizer.vocab_size)
-        return SpeculativeDecoder(self.engine, vocabulary, self._draft)
+    @property
+    def vocabulary(self) -> int:
+        """How many token ids can be generated: all but those that only pad the embedding."""
+        return text_vocabulary(self.checkpoint)
+
+    @property
+    def prefix_cache(self) -> PrefixCache:
+        """The KV caches of recent texts. If none are kept between calls, it is a new one each time."""
+        return self._prefix_cache or PrefixCache(self.engine)
 
     @overload
     def generate(
@@ -96,58 +143,149 @@ class LanguageModel:
     def generate(
         self, prompt: Iterable[Prompt], max_new_tokens: int = ..., **options: Unpack[OptionKeywords]
     ) -> list[Completion]: ...
+    @overload
+    def generate(
+        self,
+        prompt: str | list[int],
+        max_new_tokens: int = ...,
+        *,
+        num_return_sequences: int,
+        **options: Unpack[OptionKeywords],
+    ) -> list[Completion]: ...
+    @overload
+    def generate(
+        self,
+        prompt: Iterable[Prompt],
+        max_new_tokens: int = ...,
+        *,
+        num_return_sequences: int,
+        **options: Unpack[OptionKeywords],
+    ) -> list[list[Completion]]: ...
     def generate(
         self,
         prompt: Prompt | Iterable[Prompt],
         max_new_tokens: int = DEFAULT_NEW_TOKENS,
+        *,
+        num_return_sequences: int | None = None,
         **options: Unpack[OptionKeywords],
-    ) -> Completion | list[Completion]:
+    ) -> Completion | list[Completion] | list[list[Completion]]:
         """Continue a prompt, or several together.
 
         Args:
             prompt: A string or a list of token ids, or a list of those.
             max_new_tokens: The most tokens to add. A full window restarts from its last three quarters.
-            temperature: 0 is greedy. Default: 0, or 1 if another sampling option or a seed is given.
-            top_k: Sample from this many of the likeliest tokens.
+            num_return_sequences: Give a list of this many samples, or of the best beams, for each prompt.
+            temperature: 0 is greedy. Default: 0, or 1 if another option asks for sampling.
+            top_k: Sample from this many of the likeliest tokens. 0 is off.
             top_p: Sample from the fewest tokens whose probabilities reach this (nucleus sampling).
             min_p: Drop tokens that are less than this share as likely as the best.
+            seed: Fixes the text, whether the prompt runs alone, streamed or in a batch.
+            repetition_penalty: Above 1, makes every token of the prompt and of the text so far less likely.
+            no_repeat_ngram_size: No run of this many tokens comes twice, the prompt included.
             frequency_penalty: Taken from a token's logit for each time that it has been generated.
             presence_penalty: Taken from a token's logit once it has been generated.
             logit_bias: Amounts to add to the logits, by token id.
-            seed: Fixes the text, whether the prompt runs alone, streamed or in a batch.
+            bad_words: Strings that never appear in the text, however they might be split into tokens.
+            choices: The text is one of these strings: the likeliest, or one sampled by its probability.
+            num_beams: Above 1, search for the likeliest text with this many beams.
+            length_penalty: Beams are ranked by log-probability over length to this power.
+            min_new_tokens: No end token comes before this many tokens.
             stop: A string or a list of them. The text ends before the first.
-            ignore_eos: Go on past the end-of-text token.
+            ignore_eos: Go on past an end token.
             truncate: Keep the end of a prompt that is longer than the window, instead of refusing it.
             logprobs: Report each token's log-probability, with this many alternatives.
+            already_generated: This many of the prompt's last ids came from an earlier call. With its seed,
+                the text goes on as if that call had never ended.
             input: The second field of an instruction model's template.
             raw: Skip an instruction model's template.
 
         Returns:
-            A `Completion`, or a list of them for a list of prompts.
+            A `Completion`, or a list of them for a list of prompts. With `num_return_sequences`, a list
+            stands in place of each `Completion`.
         """
-        given = _as_list(prompt)
-        if isinstance(given, str) or (given and isinstance(given[0], Integral)):
-            return next(self.generate_each([given], max_new_tokens, **options))
-        return list(self.generate_each(given, max_new_tokens, **options))
+        given = as_list(prompt)
+        is_one = isinstance(given, str) or (bool(given) and isinstance(given[0], Integral))
+        checked = _options(max_new_tokens, num_return_sequences, options)
+        results = list(self._results(self.request([given] if is_one else given, checked)))
+        return results[0] if is_one else results
 
+    @overload
+    def generate_each(
+        self, prompts: Iterable[Prompt], max_new_tokens: int = ..., **options: Unpack[OptionKeywords]
+    ) -> Iterator[Completion]: ...
+    @overload
+    def generate_each(
+        self,
+        prompts: Iterable[Prompt],
+        max_new_tokens: int = ...,
+        *,
+        num_return_sequences: int,
+        **options: Unpack[OptionKeywords],
+    ) -> Iterator[list[Completion]]: ...
     def generate_each(
         self,
         prompts: Iterable[Prompt],
         max_new_tokens: int = DEFAULT_NEW_TOKENS,
+        *,
+        num_return_sequences: int | None = None,
         **options: Unpack[OptionKeywords],
-    ) -> Iterator[Completion]:
-        """As `generate` for a list, but yields each result, in order, as soon as it is ready."""
-        return self._complete(self.sequences(prompts, max_new_tokens=max_new_tokens, **options))
+    ) -> Iterator[Completion] | Iterator[list[Completion]]:
+        """As `generate` for a list, but yields each prompt's result, in order, as soon as it is ready."""
+        return self._results(self.request(prompts, _options(max_new_tokens, num_return_sequences, options)))
 
     def stream(
         self, prompt: Prompt, max_new_tokens: int = DEFAULT_NEW_TOKENS, **options: Unpack[OptionKeywords]
     ) -> Iterator[str]:
         """As `generate` for one prompt, but yields pieces of the text as they are made."""
-        return self.follow(*self.sequences([prompt], max_new_tokens=max_new_tokens, **options))
+        checked = Options.from_keywords({"max_new_tokens": max_new_tokens, **options})
+        if checked.n_sequences > 1:
+            raise ArgumentError("a stream is one text: leave num_return_sequences out, or use generate")
+        _ = self.tokenizer  # without one there is no text, so this raises
+        return self.follow(self.request([prompt], checked))
+
+    @overload
+    def chat(
+        self, messages: "Sequence[Message]", max_new_tokens: int = ..., **options: Unpack[OptionKeywords]
+    ) -> Completion: ...
+    @overload
+    def chat(
+        self,
+        messages: "Sequence[Message]",
+        max_new_tokens: int = ...,
+        *,
+        num_return_sequences: int,
+        **options: Unpack[OptionKeywords],
+    ) -> list[Completion]: ...
+    def chat(
+        self,
+        messages: "Sequence[Message]",
+        max_new_tokens: int = DEFAULT_REPLY_TOKENS,
+        *,
+        num_return_sequences: int | None = None,
+        **options: Unpack[OptionKeywords],
+    ) -> Completion | list[Completion]:
+        """Write the assistant's next message, through the model's chat template or else a plain transcript.
+
+        Args:
+            messages: The conversation, as dicts with a "role" ("system", "user" or "assistant") and a
+                "content". If it is too long for the window, its oldest turns are dropped.
+            max_new_tokens: The most tokens in the reply.
+            num_return_sequences: Give a list of this many replies.
+            options: As for `generate`.
+
+        Returns:
+            The reply. Its `dropped_turns` says how many turns the model did not see.
+        """
+        checked = _options(max_new_tokens, num_return_sequences, options)
+        (result,) = self._results(self.chat_request(messages, checked))
+        return result
 
     def logits(self, token_ids: Iterable[int]) -> Floats:
         """The next-token logits after each of at most a window of ids, as float32 [tokens, vocabulary]."""
-        tokens = self._fitted(self._token_ids(token_ids), truncate=False)
+        if isinstance(token_ids, str):
+            raise ArgumentError("expected token ids, not text: use tokenizer.encode first")
+        tokens = as_token_ids(as_list(token_ids), self.config.vocab_size).tolist()
+        fit_prompt(tokens, self.config.context_length, truncate=False)
         logits = np.empty((len(tokens), self.config.vocab_size), np.float32)
         cache = self.engine.new_cache(max(1, len(tokens)))
         for start in range(0, len(tokens), _LOGITS_AT_ONCE):
@@ -185,89 +323,50 @@ class LanguageModel:
 
         return score(self.engine, self.tokenizer, text, context=context, stride=stride, **options)
 
-    def sequences(
-        self, prompts: Iterable[Prompt], input: str = "", raw: bool = False, **keywords: Any
-    ) -> list[SequenceState]:
-        """Checked prompts, ready for `follow` or a `Scheduler`."""
-        options = Options.from_keywords(keywords)
-        prompts = list(prompts)
-        sequences = []
-        for number, prompt in enumerate(prompts, 1):
-            try:
-                tokens = self.prompt_tokens(prompt, options, input, raw)
-            except ArgumentError as error:
-                raise ArgumentError(f"prompt {number}: {error}") if len(prompts) > 1 else error from None
-            sequences.append(SequenceState(tokens, options, self.tokenizer))
-        return sequences
+    # What the methods above are made of, for the commands and the server.
 
-    def prompt_tokens(
-        self, prompt: Prompt, options: Options, input: str = "", raw: bool = False
-    ) -> list[int]:
-        """What the model will read, or an error if it cannot run with these options."""
-        if options.logit_bias:
-            check_integer("a token id in logit_bias", max(options.logit_bias), 0, self.decoder.vocabulary - 1)
-        template = self.checkpoint.template if isinstance(prompt, str) and not raw else None
-        if input and not template:
-            raise ArgumentError("input is the second field of an instruction template, and none is in use")
-        if isinstance(prompt, str):
-            text = apply_template(template, prompt, input) if template else prompt
-            # No more than this could fit, so the rest need not be tokenised.
-            longest = 8 * _LONGEST_TOKEN * self.config.context_length
-            if len(text) > max(longest, 10**6) and not options.truncate:
-                raise _too_long(f"{len(text):,} characters", self.config.context_length)
-            text = text[-longest:] if options.truncate else text
-            prompt = self.tokenizer.encode(text)
-        if tokens := self._fitted(self._token_ids(prompt), options.truncate):
-            return tokens
-        if self.tokenizer.eos_id == NO_TOKEN:
-            raise ArgumentError("this model has no end-of-text token to start from: give it a prompt")
-        return self._token_ids([self.tokenizer.eos_id])
+    def request(self, prompts: Iterable[Prompt], options: Options, score_prompt: bool = False) -> Request:
+        """Checked prompts, ready for `complete`, `follow` or a scheduler."""
+        return Request(self.checkpoint, prompts, options, score_prompt)
 
-    def follow(self, sequence: SequenceState) -> Iterator[str]:
-        """Runs one sequence, yielding its text."""
-        scheduler = Scheduler(self.decoder)
-        shown = 0
-        scheduler.add(sequence)
-        while scheduler:
+    def chat_request(self, messages: "Sequence[Message]", options: Options) -> Request:
+        """As `request`, for the next message of a conversation."""
+        from gpt2kit.generation.chat import chat_request
+
+        return chat_request(self.checkpoint, messages, options)
+
+    def scheduler(self, prefill_tokens: int = PREFILL_TOKENS) -> Scheduler:
+        """A new generation loop, which runs this many tokens of prompts in a step."""
+        return Scheduler(self.decoder, self.prefix_cache, prefill_tokens)
+
+    def complete(self, request: Request) -> Iterator[Completion]:
+        """Runs a request, and yields its outputs' completions in order, each as soon as it is ready."""
+        scheduler = self.scheduler()
+        scheduler.add(request)
+        for output in request.outputs:
+            while not output.finish_reason:
+                scheduler.step()
+            yield output.completion()
+
+    def follow(self, request: Request) -> Iterator[str]:
+        """Runs a request that has one output, and yields its text as it comes."""
+        (output,) = request.outputs
+        scheduler = self.scheduler()
+        scheduler.add(request)
+        while not output.finish_reason:
+            shown = len(output.pieces)
             scheduler.step()
-            yield from filter(None, sequence.pieces[shown:])
-            shown = len(sequence.pieces)
+            yield from filter(None, output.pieces[shown:])
+        if output.error:
+            raise output.error
 
-    def _complete(self, sequences: list[SequenceState]) -> Iterator[Completion]:
-        scheduler = Scheduler(self.decoder)
-        scheduler.waiting.extend(sequences)
-        sequences.reverse()
-        while sequences:
-            scheduler.step()
-            while sequences and sequences[-1].finish_reason:
-                yield sequences.pop().completion()
-
-    def _token_ids(self, token_ids: Any) -> list[int]:
-        tokens = _as_list(token_ids)
-        if isinstance(tokens, str):
-            raise ArgumentError("expected token ids, not text: use tokenizer.encode first")
-        for kind in set(map(type, tokens)):
-            if kind is bool or not issubclass(kind, Integral):
-                raise ArgumentError(f"token ids must be whole numbers, not {kind.__name__}")
-        check_tokens(tokens, self.config.vocab_size)
-        return tokens
-
-    def _fitted(self, tokens: list[int], truncate: bool) -> list[int]:
-        if len(tokens) > self.config.context_length and not truncate:
-            raise _too_long(f"{len(tokens)} tokens", self.config.context_length)
-        return tokens[-self.config.context_length :]
+    def _results(self, request: Request) -> Iterator[Any]:
+        """For each prompt a completion, or a list of them if `num_return_sequences` was given."""
+        completions = self.complete(request)
+        count = request.options.num_return_sequences
+        return (list(islice(completions, count)) for _ in request.prompts) if count else completions
 
 
-def _too_long(size: str, window: int) -> ArgumentError:
-    remedy = "shorten it, or generate with truncate to keep its end"
-    return ArgumentError(f"the prompt has {size} and the model's window is {window} tokens: {remedy}")
-
-
-def _as_list(prompt: Any) -> Any:
-    """A string as it is; an array, tensor or other collection as a list."""
-    prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-    if isinstance(prompt, str):
-        return prompt
-    if isinstance(prompt, bytes | bytearray | dict | set) or not isinstance(prompt, Iterable):
-        raise ArgumentError(f"a prompt must be a string or a list of token ids, not {type(prompt).__name__}")
-    return list(prompt)
+def _options(max_new_tokens: int, num_return_sequences: int | None, keywords: OptionKeywords) -> Options:
+    named = {"max_new_tokens": max_new_tokens, "num_return_sequences": num_return_sequences}
+    return Options.from_keywords({**named, **keywords})

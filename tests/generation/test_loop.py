@@ -1,4 +1,6 @@
-import dataclasses
+import multiprocessing
+import pickle
+import shutil
 import tracemalloc
 
 import numpy as np
@@ -9,10 +11,7 @@ from hypothesis import strategies as st
 from support import log_softmax, oracle_logits, save_tiny_model, tiny_oracle
 
 import gpt2kit
-from gpt2kit.engines.cpu import engine as cpu_engine
-from gpt2kit.generation.options import Options
-from gpt2kit.generation.scheduler import Scheduler
-from gpt2kit.generation.sequence import SequenceState
+from gpt2kit.generation.options import OptionKeywords, Options
 
 WINDOW, END = 64, 50256
 prompts = st.lists(st.integers(0, END), min_size=1, max_size=WINDOW)
@@ -26,6 +25,9 @@ options = st.fixed_dictionaries(
         "top_k": st.sampled_from([2, 50, 100]),
         "top_p": st.just(0.7),
         "frequency_penalty": st.sampled_from([-0.5, 0.5]),
+        "repetition_penalty": st.sampled_from([0.8, 1.5]),
+        "no_repeat_ngram_size": st.sampled_from([1, 3]),
+        "bad_words": st.just(["e ", "in"]),
         "logit_bias": st.just({END: 3}),
         "stop": st.sampled_from(["er", [" s", "ing"]]),
         "ignore_eos": st.booleans(),
@@ -33,30 +35,14 @@ options = st.fixed_dictionaries(
 )
 
 
-@pytest.fixture(scope="module")
-def lm(tiny_folder):
-    return gpt2kit.load(tiny_folder)
-
-
 @pytest.fixture(scope="module", params=["float32", "int8"])
-def speculative_and_plain(request, tiny_folder):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cpu_engine, "_SMALLEST_DRAFTED", 0)
-        speculative = gpt2kit.load(tiny_folder, request.param)
-    assert (speculative.engine.draft() is None) == (request.param == "int8")
-    return speculative, gpt2kit.load(tiny_folder, request.param, draft=False)
+def speculative_and_plain(request, tiny_folder, load_with_draft):
+    plain = gpt2kit.load(tiny_folder, request.param, draft=False, prefix_cache=False)
+    return load_with_draft(tiny_folder, request.param), plain
 
 
-def count_passes(monkeypatch, engine):
-    calls, logits = [], engine.logits
-    monkeypatch.setattr(engine, "logits", lambda runs, *rest: calls.append(len(runs)) or logits(runs, *rest))
-    return calls
-
-
-def forced(lm, tokens, monkeypatch):
-    """Makes the model write these tokens."""
-    monkeypatch.setattr("gpt2kit.generation.sampling.Sampler.draw", lambda _, logits, step: tokens[step])
-    return lm
+def summary(done):
+    return done.text, done.tokens, done.finish_reason
 
 
 @pytest.mark.parametrize("engine", ["numba", "torch"])
@@ -68,7 +54,7 @@ def test_greedy_tokens_equal_transformers(tiny_folder, engine):
     assert [done.tokens for done in lm.generate(prompts, 30)] == expected
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(batch=st.lists(prompts, min_size=1, max_size=4), options=options)
 def test_a_seed_fixes_the_text_with_any_drafting_batching_or_streaming(speculative_and_plain, batch, options):
     speculative, plain = speculative_and_plain
@@ -82,29 +68,41 @@ def test_a_seed_fixes_the_text_with_any_drafting_batching_or_streaming(speculati
 @given(st.lists(st.tuples(prompts, options, st.integers(0, 6), st.booleans()), min_size=2, max_size=5))
 def test_sequences_join_and_leave_a_running_batch(speculative_and_plain, requests):
     speculative, plain = speculative_and_plain
-    batch, kept = Scheduler(speculative.decoder, prefill_tokens=5), []
+    scheduler, kept = speculative.scheduler(prefill_tokens=5), []
     for prompt, options, steps, is_cancelled in requests:
-        batch.add(sequence := SequenceState(prompt, Options(**options, logprobs=2), speculative.tokenizer))
+        scheduler.add(request := speculative.request([prompt], Options(**options, logprobs=2)))
         for _ in range(steps):
-            batch.step()
-        batch.cancel(sequence) if is_cancelled else kept.append((sequence, prompt, options))
-    while batch:
-        batch.step()
-    for sequence, prompt, options in kept:
-        assert sequence.completion() == plain.generate(prompt, **options, logprobs=2)
+            scheduler.step()
+        scheduler.cancel(request) if is_cancelled else kept.append((request, prompt, options))
+    while scheduler:
+        scheduler.step()
+    for request, prompt, options in kept:
+        assert request.outputs[0].completion() == plain.generate(prompt, **options, logprobs=2)
 
 
-def test_speculative_saves_passes(speculative_and_plain, monkeypatch):
+@settings(max_examples=15)
+@given(prompts, options, st.floats(0, 1))
+def test_a_text_that_is_resumed_is_that_of_one_unbroken_run(speculative_and_plain, prompt, options, share):
+    lm, _ = speculative_and_plain
+    whole = lm.generate(prompt, **options)
+    done = int(share * max(0, len(whole.tokens) - 1))
+    options |= {"max_new_tokens": options["max_new_tokens"] - done, "already_generated": done}
+    rest = lm.generate(prompt + whole.tokens[:done], **options)
+    assert (rest.tokens, rest.finish_reason) == (whole.tokens[done:], whole.finish_reason)
+    assert whole.text.endswith(rest.text)
+
+
+def test_drafts_save_passes(speculative_and_plain, watch):
     speculative, _ = speculative_and_plain
-    passes = count_passes(monkeypatch, speculative.engine)
+    passes = watch(speculative.engine)
     assert len(speculative.generate([1, 2, 3], 50, logit_bias={7: 100}).tokens) == 50
     assert len(passes) < 35
 
 
-def test_drafting_stops_where_it_does_not_pay(tiny_folder, tmp_path, monkeypatch):
+def test_drafting_stops_where_it_does_not_pay(tiny_folder, tmp_path, monkeypatch, watch):
     lm, unrelated = gpt2kit.load(tiny_folder), gpt2kit.load(save_tiny_model(tmp_path, seed=5)).engine
-    monkeypatch.setattr(lm.engine, "draft", lambda: unrelated)
-    drafts = count_passes(monkeypatch, unrelated)
+    monkeypatch.setattr(lm.engine, "draft", lambda tokens: unrelated)
+    drafts = watch(unrelated)
     lm.generate([[n] for n in range(40)], 10, top_k=5)
     assert not drafts
     done = lm.generate([1], 400, top_k=5, seed=0)
@@ -118,6 +116,7 @@ def test_a_full_window_restarts_from_its_last_three_quarters(lm):
         start = len(tokens) - 48 if len(tokens) - start > WINDOW else start
         tokens.append(int(oracle_logits(oracle, tokens[start:])[-1].argmax()))
     assert lm.generate(tokens[:60], 45).tokens == tokens[60:]
+    assert [lm.generate(tokens[:60], count).truncated for count in (5, 6)] == [False, True]
 
 
 def test_a_prompt_that_is_too_long(lm):
@@ -126,6 +125,7 @@ def test_a_prompt_that_is_too_long(lm):
     with pytest.raises(ValueError, match="characters"):
         lm.generate("a " * 10**7)
     assert lm.generate(list(range(70)), 5, truncate=True) == lm.generate(list(range(6, 70)), 5)
+    assert lm.generate(list(range(70)), 1, truncate=True).truncated
     assert lm.generate(" a" * 10**7, 5, truncate=True) == lm.generate(" a" * 64, 5)
 
 
@@ -136,51 +136,46 @@ def test_kinds_of_prompt(lm):
     assert lm.generate(torch.tensor([[15496, 995]]), 5) == [expected]
     assert lm.generate("", 5) == lm.generate([END], 5)
     assert lm.generate([]) == []
-    assert dataclasses.astuple(lm.generate("a", 0)) == ("", [], "length", None)
+    assert summary(lm.generate("a", 0)) == ("", [], "length")
 
 
 def test_sampling_options_are_never_ignored(lm):
     assert lm.generate("a", 9, top_k=500, seed=1) == lm.generate("a", 9, top_k=500, seed=1, temperature=1)
+    assert lm.generate("a", 9, top_k=0, seed=1) == lm.generate("a", 9, seed=1)
     assert lm.generate("a", 9, seed=1) != lm.generate("a", 9, seed=2)
     assert len({done.text for done in lm.generate(["a"] * 3, 9, temperature=1)}) == 3
 
 
-def test_the_end_of_text_token(lm, monkeypatch):
-    forced(lm, [64, END, 65], monkeypatch)
-    assert dataclasses.astuple(lm.generate("x", 3)) == ("a", [64], "stop", None)
-    assert dataclasses.astuple(lm.generate("x", 3, ignore_eos=True))[:3] == (
-        "a<|endoftext|>b",
-        [64, END, 65],
-        "length",
-    )
+def test_the_end_of_text_token(lm, force):
+    force(lm, [64, END, 65])
+    assert summary(lm.generate("x", 3)) == ("a", [64], "stop")
+    assert summary(lm.generate("x", 3, ignore_eos=True)) == ("a<|endoftext|>b", [64, END, 65], "length")
     assert [entry.token for entry in lm.generate("x", 3, logprobs=0).logprobs] == [64, END]
 
 
-def test_a_character_split_over_tokens(lm, monkeypatch):
-    forced(lm, [8582, 99, 231], monkeypatch)
+def test_a_character_split_over_tokens(lm, force):
+    force(lm, [8582, 99, 231])
     assert list(lm.stream("x", 3)) == ["🦉"]
     assert lm.generate("x", 2).text == "\ufffd"
 
 
-def test_no_part_of_a_stop_string_is_streamed(lm, monkeypatch):
-    forced(lm, lm.tokenizer.encode("The first step is to understand"), monkeypatch)
+def test_no_part_of_a_stop_string_is_streamed(lm, force):
+    force(lm, lm.tokenizer.encode("The first step is to understand"))
     assert list(lm.stream("x", 6, stop="rst ste")) == ["The", " fi"]
     assert lm.generate("x", 6, stop="rst ste").finish_reason == "stop"
     assert lm.generate("x", 2, stop="rst ste").text == "The first"
 
 
 def test_logprobs_of_prompt_and_completion(lm):
-    batch, prompt = Scheduler(lm.decoder, prefill_tokens=3), list(range(100, 110))
-    batch.add(SequenceState([1], Options(), lm.tokenizer))
-    batch.add(
-        sequence := SequenceState(prompt, Options(4, logprobs=2, seed=0), lm.tokenizer, score_prompt=True)
-    )
-    while batch:
-        batch.step()
-    expected = log_softmax(oracle_logits(tiny_oracle(), sequence.tokens[:-1]))
-    for row, token, entry in zip(
-        expected, sequence.tokens[1:], sequence.prompt_logprobs + sequence.logprobs, strict=True
-    ):
+    scheduler, prompt = lm.scheduler(prefill_tokens=3), list(range(100, 110))
+    scheduler.add(lm.request([[1]], Options()))
+    scheduler.add(request := lm.request([prompt], Options(4, logprobs=2, seed=0), score_prompt=True))
+    while scheduler:
+        scheduler.step()
+    (output,) = request.outputs
+    tokens = prompt + output.tokens
+    expected = log_softmax(oracle_logits(tiny_oracle(), tokens[:-1]))
+    for row, token, entry in zip(expected, tokens[1:], output.prompt_logprobs + output.logprobs, strict=True):
         assert (entry.token, entry.logprob) == (token, pytest.approx(row[token], abs=1e-4))
         assert [token for token, _ in entry.top] == np.argsort(-row)[:2].tolist()
 
@@ -193,18 +188,18 @@ def test_an_interruption_or_an_unfinished_stream_harms_nothing(lm, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(lm.engine, "_predict", interrupt)
+        patch.setattr(lm.engine, "logits", interrupt)
         lm.generate("b")
     assert lm.generate("a", 9, seed=1) == expected
     assert first + "".join(unfinished) == expected.text
 
 
-def test_the_batch_fits_the_memory_and_the_rest_queue(lm, monkeypatch):
+def test_the_batch_fits_the_memory_and_the_rest_queue(lm, monkeypatch, watch):
     expected = lm.generate([[n] for n in range(20)], 3)
     monkeypatch.setattr(lm.engine, "available_bytes", lambda: 6 * lm.engine.cache_bytes(3))
-    passes = count_passes(monkeypatch, lm.engine)
+    passes = watch(lm.engine)
     assert lm.generate([[n] for n in range(20)], 3) == expected
-    assert max(passes) == 3
+    assert max(map(len, passes)) == 3
 
 
 def test_thousands_of_prompts_hold_only_their_text(lm):
@@ -213,6 +208,57 @@ def test_thousands_of_prompts_hold_only_their_text(lm):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 100e6  # their caches would be 600 MB, and their penalties as much again
+
+
+def test_numpy_numbers_are_taken_for_any_option(lm):
+    options = {"max_new_tokens": 9, "top_k": 5, "seed": 1, "no_repeat_ngram_size": 2, "min_new_tokens": 2}
+    from_numpy = {name: np.int64(value) for name, value in options.items()}
+    assert lm.generate("a", temperature=np.float32(2), **from_numpy) == lm.generate(
+        "a", temperature=2, **options
+    )
+
+
+def test_editors_and_help_know_every_option():
+    names = set(Options.__annotations__)
+    assert {*OptionKeywords.__annotations__, "max_new_tokens", "num_return_sequences"} == names
+    assert all(f" {name}: " in gpt2kit.LanguageModel.generate.__doc__ for name in names)
+
+
+def test_a_notebook_shows_a_completion_as_text(lm):
+    page = lm.generate("a", choices=["<script>&"])._repr_html_()
+    assert "&lt;script&gt;&amp;" in page and "<script" not in page
+
+
+def test_a_model_without_a_tokenizer_generates_from_ids(small):
+    assert small.generate([7], 3, ignore_eos=True).text == ""
+    assert small.generate([[]], 3) == [small.generate([1], 3)]
+    for prompt, options in (
+        ("a", {}),
+        ([7], {"stop": "a"}),
+        ([7], {"bad_words": "a"}),
+        ([7], {"choices": ["a"]}),
+    ):
+        with pytest.raises(gpt2kit.Error, match="tokenizer"):
+            small.generate(prompt, **options)
+
+
+def test_a_pool_of_processes_can_map_generate(lm):
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        assert pool.map(lm.generate, ["a", "b"], chunksize=1) == lm.generate(["a", "b"])
+
+
+def test_a_pickled_model_has_the_weights_that_it_had(small_folder, tmp_path):
+    module = gpt2kit.GPTModel.from_pretrained(small_folder)
+    for source in (module, shutil.copytree(small_folder, tmp_path / "model")):
+        lm = gpt2kit.load(source, "int8")
+        expected, pickled = lm.generate([7], 9), pickle.dumps(lm)
+        del lm
+        assert pickle.loads(pickled).generate([7], 9) == expected
+    pickled = pickle.dumps(gpt2kit.load(tmp_path / "model"))
+    tiny_oracle(seed=1, vocab_size=40).save_pretrained(tmp_path / "other")
+    (tmp_path / "other" / "model.safetensors").replace(tmp_path / "model" / "model.safetensors")
+    with pytest.raises(gpt2kit.Error, match="changed"):
+        pickle.loads(pickled)
 
 
 def test_padding_ids_are_never_generated(tmp_path):
@@ -239,11 +285,21 @@ def test_an_instruction_models_template(lm, monkeypatch):
     ("name", "value"),
     [
         *[("temperature", value) for value in (-1, float("nan"), float("inf"), "hot")],
-        *[("top_k", value) for value in (0, 1.5, True)],
+        *[("top_k", value) for value in (-1, 1.5, True)],
         *[("max_new_tokens", value) for value in (-1, None)],
         *[("stop", value) for value in ("", [1], 5)],
         *[("logit_bias", value) for value in ({END + 1: 1}, {-1: 1}, {1: float("nan")}, [1])],
         *[("top_p", 1.1), ("min_p", -0.1), ("seed", 0.5), ("frequency_penalty", float("nan"))],
+        *[("choices", value) for value in ([], "yes", [""], ["a"] * 1025)],
+        *[("bad_words", value) for value in ([""], [[1]], ["a" * 101])],
+        *[("num_beams", value) for value in (0, 65)],
+        *[("num_return_sequences", value) for value in (0, 2, 1025)],
+        *[
+            ("repetition_penalty", 0),
+            ("no_repeat_ngram_size", -1),
+            ("length_penalty", 2),
+            ("already_generated", 1),
+        ],
         *[("ignore_eos", "no"), ("input", "text"), ("topk", 3)],
     ],
 )

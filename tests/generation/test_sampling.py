@@ -5,17 +5,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-import gpt2kit
-from gpt2kit.engines.protocol import Logits
 from gpt2kit.generation.options import Options
 from gpt2kit.generation.sampling import Sampler
 from gpt2kit.generation.text import TextStream
+from gpt2kit.kernels.sampling import sample_token
 
 
 def draws(logits, count, ids=None, **options):
     logits = np.asarray(logits, np.float32)
-    sampler = Sampler(Options(**options), len(logits))
-    return [sampler.draw(Logits(logits, ids), step) for step in range(count)]
+    sampler = Sampler(Options(**options), len(logits), options.get("seed", 0))
+    return [sample_token(sampler.params(step), logits, ids) for step in range(count)]
 
 
 def transformers_probabilities(logits, temperature, top_k, top_p, min_p):
@@ -81,17 +80,7 @@ def test_greedy_and_the_extremes():
 @pytest.mark.parametrize("options", [{}, {"top_k": 2}, {"top_p": 0.5}])
 @pytest.mark.parametrize("logits", [[np.nan] * 3, [0, np.inf, 0]])
 def test_logits_that_are_not_numbers(logits, options):
-    with pytest.raises(gpt2kit.Error, match="NaN"):
-        draws(logits, 1, **options)
-
-
-def test_penalties_and_biases_are_added():
-    sampler = Sampler(Options(frequency_penalty=1, presence_penalty=0.5, logit_bias={2: 7.25}), 3)
-    logits, tokens = Logits(np.array([-100, -102.75, -110.5], np.float32)), []
-    for step in range(5):
-        tokens.append(sampler.draw(logits, step))
-        sampler.count(tokens[-1], 1)
-    assert tokens == [0, 0, 0, 1, 2]
+    assert draws(logits, 1, **options) == [-1]
 
 
 @given(
@@ -108,3 +97,18 @@ def test_streamed_text_ends_before_the_first_stop(text, stops, size):
     assert not any(stop in shown for stop in stops)
     assert stream.stopped == any(stop in text for stop in stops)
     assert text[len(shown) :].startswith(tuple(stops)) if stream.stopped else shown == text
+
+
+@pytest.mark.parametrize(
+    ("shown", "rest", "expected"),
+    [
+        (b"an owl \xf0\x9f", b"\xa6\x89!", "🦉!"),
+        (b"the E", b"ND of it", ""),
+        (b"the E", b"arth", "arth"),
+        (b"the END", b" of it", " of it"),
+    ],
+)
+def test_a_stream_that_is_resumed_shows_nothing_twice(shown, rest, expected):
+    stream = TextStream(["END"])
+    stream.resume(shown)
+    assert stream.feed(rest, final=True) == expected

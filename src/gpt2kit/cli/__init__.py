@@ -16,7 +16,7 @@ from gpt2kit.system.terminal import print_to_stderr
 
 # The subcommands, under the headings that --help gives them.
 _HEADINGS = {
-    "Generate": ("generate", "compare", "serve"),
+    "Generate": ("generate", "chat", "compare", "serve"),
     "Measure and look inside": ("score", "lambada", "inspect"),
     "Train": ("finetune", "classify"),
     "Checkpoints": ("info", "tokenize", "convert"),

@@ -2,6 +2,7 @@
 
 import gc
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -45,19 +46,18 @@ def compare(
     gpt2kit compare "The capital of France is" -m distilgpt2 -m 124M -m 355M -n 20
     gpt2kit compare "ROMEO:" -m 124M -m my-model --top-k 50 --seed 1 --json
     """
-    settings = vars(generation)
-    Options.from_keywords(settings)
+    Options.from_keywords(vars(generation))  # a mistake should not wait for a download
     from gpt2kit.data.text import read_text
     from gpt2kit.language_model import load
 
     prompt = read_text("-").removesuffix("\n") if prompt == "-" else prompt
     # A mistake in the last model should not wait for the others to run.
-    supplied = [_what_it_lacks(model, **vars(missing)) for model in models]
+    supplied = [_what_it_lacks(model, missing) for model in models]
     results: list[Result] = []
     try:
         for model, lacking in zip(models, supplied, strict=True):
             notify(f"running {model}")
-            results.append(_run(load(model, **vars(loading), **lacking), prompt, settings))
+            results.append(_run(load(model, **vars(loading), **lacking), prompt, vars(generation)))
             gc.collect()
             if json:
                 o.print_json(results[-1])
@@ -66,22 +66,19 @@ def compare(
             _print_table(prompt, results)
 
 
-def _what_it_lacks(model: str, n_heads: int | None, tokenizer: str | None) -> dict[str, Any]:
-    """The two options are for the files that need them; the other models keep their own."""
+def _what_it_lacks(model: str, missing: o.CheckpointGroup) -> dict[str, Any]:
+    """These options are for the files that need them; the other models keep their own."""
     from gpt2kit.checkpoints import describe
-    from gpt2kit.checkpoints.tokenizer_files import NoTokenizerError
 
     lacking: dict[str, Any] = {}
-    try:
-        checkpoint = describe(model)
-    except ArgumentError:
-        checkpoint, lacking["n_heads"] = describe(model, n_heads=n_heads), n_heads
-    try:
-        checkpoint.load_tokenizer()
-    except NoTokenizerError:
-        if tokenizer is None:
-            raise
-        lacking["tokenizer"] = tokenizer
+    for name in ("n_heads", "activation"):
+        with suppress(ArgumentError):  # the model's files say otherwise
+            describe(model, **lacking, **{name: getattr(missing, name)})
+            lacking[name] = getattr(missing, name)
+    checkpoint = describe(model, **lacking)
+    if missing.tokenizer and not checkpoint.has_tokenizer:
+        return {**lacking, "tokenizer": missing.tokenizer}
+    _ = checkpoint.tokenizer  # raises if there is none
     return lacking
 
 

@@ -15,30 +15,42 @@ from gpt2kit.generation.options import DEFAULT_NEW_TOKENS
 Model = Annotated[str, Option("--model", "-m", help="A size (124M, 355M, ...), Hub id, folder or file.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object a line.")]
 
-Precision = Annotated[str, Option(help="float32 (exact), int8 (CPU) or bfloat16 (GPU).")]
-Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:1 or mps.")]
-EngineName = Annotated[str, Option("--engine", help="auto, numba or torch.")]
-Threads = Annotated[int | None, Option(help="CPU threads. Default: the cores this process may use.")]
-NHeads = Annotated[int | None, Option(help="Attention heads, for a file that does not say.")]
-TokenizerSource = Annotated[str | None, Option(help="Where to find a tokenizer, for a file that has none.")]
+
+Precision = Annotated[str, Option()]
+Device = Annotated[str, Option()]
+EngineName = Annotated[str, Option()]
+Threads = Annotated[int | None, Option()]
+NHeads = Annotated[int | None, Option()]
+TokenizerSource = Annotated[str | None, Option()]
+
+_reading = functools.partial(Option, rich_help_panel="Reading the model")
+_running = functools.partial(Option, rich_help_panel="Running the model")
+_generating = functools.partial(Option, rich_help_panel="Generating")
+
+MaxNewTokens = Annotated[int, _generating("--max-new-tokens", "-n", help="The most tokens to add.")]
 
 
 @dataclass
 class CheckpointGroup:
     """The keywords of `open_checkpoint`."""
 
-    n_heads: NHeads = None
-    tokenizer: TokenizerSource = None
+    n_heads: Annotated[int | None, _reading(help="Attention heads, for a file that does not say.")] = None
+    activation: Annotated[
+        str | None, _reading(help="gelu_tanh, gelu or relu, for a file that does not say.")
+    ] = None
+    tokenizer: Annotated[str | None, _reading(help="Where to find one, for a file that has none.")] = None
 
 
 @dataclass
 class EngineGroup:
     """The keywords of `create_engine`."""
 
-    precision: Precision = "float32"
-    device: Device = "auto"
-    engine: EngineName = "auto"
-    threads: Threads = None
+    precision: Annotated[str, _running(help="float32 (exact), int16 or int8 (CPU), or bfloat16 (GPU).")] = (
+        "float32"
+    )
+    device: Annotated[str, _running(help="auto, cpu, cuda, cuda:1 or mps.")] = "auto"
+    engine: Annotated[str, _running(help="auto, numba or torch.")] = "auto"
+    threads: Annotated[int | None, _running(help="CPU threads. Default: the cores it may use.")] = None
 
 
 @dataclass
@@ -50,21 +62,26 @@ class LoadGroup(CheckpointGroup, EngineGroup):
 class GenerationGroup:
     """The keywords of `LanguageModel.generate`."""
 
-    max_new_tokens: Annotated[int, Option("--max-new-tokens", "-n", help="The most tokens to add.")] = (
-        DEFAULT_NEW_TOKENS
-    )
+    max_new_tokens: MaxNewTokens = DEFAULT_NEW_TOKENS
+    min_new_tokens: Annotated[int, _generating(help="Do not end the text before this many tokens.")] = 0
     temperature: Annotated[
-        float | None, Option(help="0 is greedy; higher is more varied. Default: 0, or 1 when sampling.")
+        float | None, _generating(help="0 is greedy; higher is more varied. Default: 0, or 1 when sampling.")
     ] = None
-    top_k: Annotated[int | None, Option(help="Sample from the K likeliest tokens.")] = None
-    top_p: Annotated[float | None, Option(help="Sample from the likeliest tokens that add up to P.")] = None
-    min_p: Annotated[float | None, Option(help="Drop tokens under this share of the best's chance.")] = None
-    frequency_penalty: Annotated[float, Option(help="Taken from a logit for each use of its token.")] = 0.0
-    presence_penalty: Annotated[float, Option(help="Taken from a logit once its token is used.")] = 0.0
-    seed: Annotated[int | None, Option(help="Fixes the sampled text.")] = None
-    stop: Annotated[list[str] | None, Option(help="End before this text. May be repeated.")] = None
-    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the end-of-text token.")] = False
-    truncate: Annotated[bool, Option("--truncate", help="Keep the end of a prompt that is too long.")] = False
+    top_k: Annotated[int | None, _generating(help="Sample from the K likeliest tokens. 0 is off.")] = None
+    top_p: Annotated[float | None, _generating(help="Sample from the likeliest that add up to P.")] = None
+    min_p: Annotated[float | None, _generating(help="Drop tokens under P times the best's chance.")] = None
+    seed: Annotated[int | None, _generating(help="Fixes the sampled text.")] = None
+    repetition_penalty: Annotated[float, _generating(help="Above 1, used tokens become less likely.")] = 1.0
+    no_repeat_ngram_size: Annotated[int, _generating(help="No run of this many tokens comes twice.")] = 0
+    frequency_penalty: Annotated[float, _generating(help="Taken from a token's logit for each use.")] = 0.0
+    presence_penalty: Annotated[float, _generating(help="Taken from a token's logit once it is used.")] = 0.0
+    bad_words: Annotated[list[str] | None, _generating(help="Never write this. May be repeated.")] = None
+    choices: Annotated[list[str] | None, _generating(help="Write one of these. Give it for each.")] = None
+    num_beams: Annotated[int, _generating(help="Beam search: how many texts to keep in the running.")] = 1
+    length_penalty: Annotated[float, _generating(help="Higher makes beam search favour longer texts.")] = 1.0
+    stop: Annotated[list[str] | None, _generating(help="End before this text. May be repeated.")] = None
+    ignore_eos: Annotated[bool, _generating("--ignore-eos", help="Go on past an end token.")] = False
+    truncate: Annotated[bool, _generating("--truncate", help="Keep the end of too long a prompt.")] = False
 
 
 def expand_groups(command: Callable[..., None]) -> Callable[..., None]:

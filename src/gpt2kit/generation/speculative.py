@@ -42,9 +42,8 @@ def _lookup_drafts(engine: Engine, sequences: list[SequenceState]) -> list[list[
 class SpeculativeDecoder:
     """Advances sequences as fast as drafting allows. It learns the draft model's acceptance rate."""
 
-    def __init__(self, engine: Engine, vocabulary: int, enabled: bool = True) -> None:
+    def __init__(self, engine: Engine, enabled: bool = True) -> None:
         self.engine = engine
-        self.vocabulary = vocabulary
         self._enabled = enabled
         self._weight_bytes = 4 * engine.config.n_parameters
         self._accepted = self._rejected = 0.0
@@ -54,8 +53,9 @@ class SpeculativeDecoder:
         if not self._enabled:
             self._verify(self.engine, sequences, [[] for _ in sequences])
             return
-        is_ready = all(sequence.unread == 1 for sequence in sequences) and any(s.room for s in sequences)
-        draft_model = self.engine.draft() if is_ready else None
+        room = max(sequence.room for sequence in sequences)
+        is_ready = room > 0 and all(sequence.unread == 1 for sequence in sequences)
+        draft_model = self.engine.draft(room) if is_ready else None
         if draft_model is None or not (length := self._best_length(draft_model, sequences)):
             self._verify(self.engine, sequences, _lookup_drafts(self.engine, sequences))
             self._decay(_IDLE_DECAY)
@@ -69,7 +69,7 @@ class SpeculativeDecoder:
     def _verify(self, engine: Engine, sequences: list[SequenceState], drafts: list[list[int]]) -> list[int]:
         """One pass, which adds a token or more to each sequence. Gives how much of each draft it accepted."""
         runs = [sequence.verify(draft) for sequence, draft in zip(sequences, drafts, strict=True)]
-        predictions = engine.logits(runs, self.vocabulary)
+        predictions = engine.logits(runs, sequences[0].request.vocabulary)
         first, accepted = 0, []
         for sequence, draft in zip(sequences, drafts, strict=True):
             accepted.append(sequence.accept(predictions[first : first + len(draft) + 1], draft))
@@ -84,7 +84,9 @@ class SpeculativeDecoder:
         """The draft model reads the engine's own KV caches; what it adds to them is rolled back."""
         starts = [len(sequence.tokens) for sequence in sequences]
         ends = [start + min(length, sequence.room) for sequence, start in zip(sequences, starts, strict=True)]
-        while behind := [s for s, end in zip(sequences, ends, strict=True) if len(s.tokens) < end]:
+        for _ in range(length):  # a pass adds a token or more, unless every token is banned
+            if not (behind := [s for s, end in zip(sequences, ends, strict=True) if len(s.tokens) < end]):
+                break
             self._verify(draft_model, behind, _lookup_drafts(draft_model, behind))
         drafts = [sequence.rollback(start) for sequence, start in zip(sequences, starts, strict=True)]
         return [tokens[: sequence.room] for sequence, tokens in zip(sequences, drafts, strict=True)]

@@ -1,0 +1,109 @@
+"""Prefix caching: the KV caches of recent texts, so that a text that starts alike is not computed again.
+
+A token's keys and values depend only on the tokens before it. So a new sequence can fork the KV cache of
+any text that it starts like, and run only the rest. Sequences that arrive together share in the same way:
+one goes first, and the others wait a step to find its prefix here.
+"""
+
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpt2kit.engines.protocol import Engine, KVCache
+from gpt2kit.system.locks import fork_safe_lock
+
+MAX_BYTES = 256 * 2**20  # or one full window, if that is more
+MIN_SHARED = 8  # tokens; fewer are computed as quickly as they are forked
+TOKEN_BYTES = array("i").itemsize
+
+
+def pack(tokens: Sequence[int]) -> bytes:
+    """Token ids as bytes, which hash and compare at the speed of C."""
+    return array("i", tokens).tobytes()
+
+
+def common_prefix_length(first: bytes, second: bytes) -> int:
+    """How many tokens two packed texts have in common at their start."""
+    count = min(len(first), len(second)) // TOKEN_BYTES
+    differences = np.flatnonzero(np.frombuffer(first, "i", count) != np.frombuffer(second, "i", count))
+    return int(differences[0]) if len(differences) else count
+
+
+def should_wait(prefix: bytes, cached: int, running: Iterable[bytes]) -> bool:
+    """Whether one of the `running` texts is about to compute usefully more of `prefix` than is cached."""
+    size = (cached + MIN_SHARED) * TOKEN_BYTES
+    wanted = prefix[:size]
+    return len(wanted) == size and any(text.startswith(wanted) for text in running)
+
+
+class Match(NamedTuple):
+    """The longest cached prefix of a text."""
+
+    length: int = 0
+    cache: KVCache | None = None  # holds at least `length` tokens; fork it, never run it
+    logprobs: Sequence[Any] = ()  # as they were stored
+
+
+class PrefixCache:
+    """Keeps the most recently used KV caches of one engine. Safe to call from several threads."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.max_bytes = max(MAX_BYTES, engine.cache_bytes(engine.config.context_length))
+        self._entries: OrderedDict[tuple[bytes, int | None], Match] = OrderedDict()  # oldest first
+        self._lock = fork_safe_lock()
+
+    def clear(self) -> None:
+        """Forgets every text."""
+        with self._lock:
+            self._entries.clear()
+
+    def match(self, text: bytes, top: int | None = None) -> Match:
+        """The longest cached prefix of a packed text. With `top`, of those stored with such logprobs."""
+        start = text[: MIN_SHARED * TOKEN_BYTES]
+        best, best_key = Match(), None
+        with self._lock:
+            for key, entry in self._entries.items():
+                stored, stored_top = key
+                if not stored.startswith(start) or top not in (None, stored_top):
+                    continue
+                length = common_prefix_length(stored, text)
+                if top is not None:
+                    length = min(length, len(entry.logprobs) + 1)
+                if length >= max(MIN_SHARED, best.length):
+                    best, best_key = entry._replace(length=length), key
+            if best_key:
+                self._entries.move_to_end(best_key)
+        return best
+
+    def fork(self, match: Match, length: int, capacity: int) -> KVCache:
+        """A KV cache of the caller's own, which starts with the first `length` tokens of a match."""
+        if match.cache is None:
+            return self.engine.new_cache(capacity)
+        return self.engine.fork(match.cache, length, capacity)
+
+    def store(
+        self, text: bytes, cache: KVCache, top: int | None = None, logprobs: Sequence[Any] = ()
+    ) -> None:
+        """Keeps a fork of `cache`, which holds the packed `text`, and forgets the oldest texts to make room.
+
+        A caller that has scored the text can keep that with it: `logprobs` has an item for each token after
+        the first, with `top` alternatives.
+        """
+        length = len(text) // TOKEN_BYTES
+        if length < MIN_SHARED:
+            return
+        entry = Match(length, self.engine.fork(cache, length, length), logprobs)
+        with self._lock:
+            for stored, stored_top in list(self._entries):
+                if stored_top == top and text.startswith(stored):  # the new text has all of this one
+                    del self._entries[stored, top]
+            self._entries[text, top] = entry
+            # Pages that two texts share are counted for both, so the true size is never more.
+            size = sum(self.engine.cache_bytes(kept.length) for kept in self._entries.values())
+            while size > self.max_bytes:
+                _, oldest = self._entries.popitem(last=False)
+                size -= self.engine.cache_bytes(oldest.length)

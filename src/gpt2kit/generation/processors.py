@@ -1,0 +1,115 @@
+"""Logits processors: penalties, biases and bans, which change the logits before a token is chosen.
+
+Each is a pure function of the tokens so far. So they compose in any order, speculative decoding has nothing
+to roll back in them, and beams can share them. None touches a whole row of logits: each lists the few
+tokens that it changes, and the sampling kernel applies the list.
+"""
+
+from collections.abc import Callable, Collection
+from functools import partial
+
+import numpy as np
+
+from gpt2kit.checkpoints import Checkpoint
+from gpt2kit.engines.protocol import Floats, Ids, LogitEdits
+from gpt2kit.errors import ArgumentError, CheckpointError, Error, check_integer
+from gpt2kit.generation.bad_words import BadWords
+from gpt2kit.generation.options import Options
+
+Bias = tuple[Ids, Floats]  # tokens, and what is added to the logit of each
+Processor = Callable[[Ids, int], Bias]  # takes the tokens so far, and how many of those were generated
+
+_NO_IDS = np.empty(0, np.int32)
+_NO_BIAS = (_NO_IDS, np.empty(0, np.float32))
+_OPTIONS_THAT_BAN = ("no_repeat_ngram_size", "bad_words", "min_new_tokens", "choices")
+
+
+def _ban(ids: Ids) -> Bias:
+    return ids, np.full(len(ids), -np.inf, np.float32)
+
+
+def _frequency_and_presence(frequency: float, presence: float, tokens: Ids, n_generated: int) -> Bias:
+    """OpenAI's penalties: `frequency` for each time that a token was generated, and `presence` once."""
+    ids, counts = np.unique(tokens[len(tokens) - n_generated :], return_counts=True)
+    return ids, (-frequency * counts - presence).astype(np.float32)
+
+
+def _no_repeat_ngram(size: int, tokens: Ids, n_generated: int) -> Bias:
+    """Bans each token that has already followed the last `size - 1`, in the prompt too."""
+    if size == 1:
+        return _ban(tokens)
+    ends = np.flatnonzero(tokens[size - 2 : -1] == tokens[-1]) + (size - 1)
+    for back in range(2, size):
+        if not len(ends):
+            break
+        ends = ends[tokens[ends - back] == tokens[-back]]
+    return _ban(tokens[ends])
+
+
+def _min_new_tokens(least: int, end_tokens: Bias, tokens: Ids, n_generated: int) -> Bias:
+    return end_tokens if n_generated < least else _NO_BIAS
+
+
+def _distinct(tokens: Ids) -> Ids:
+    """As `np.unique`, which takes several times as long."""
+    ordered = np.sort(tokens)
+    return np.concatenate((ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]))
+
+
+class LogitsProcessors:
+    """All the processors that some options ask for. It is false if they ask for none."""
+
+    def __init__(
+        self, options: Options, checkpoint: Checkpoint, vocabulary: int, end_ids: Collection[int]
+    ) -> None:
+        """`vocabulary` is the length of a row of logits, and `end_ids` are the tokens that end the text."""
+        self._options = options
+        self._processors: list[Processor] = []
+        if options.logit_bias:
+            check_integer("a token id in logit_bias", max(options.logit_bias), 0, vocabulary - 1)
+            ids = np.fromiter(options.logit_bias, np.int32)
+            amounts = np.fromiter(options.logit_bias.values(), np.float32)
+            self._processors.append(lambda *_: (ids, amounts))
+        if options.frequency_penalty or options.presence_penalty:
+            penalties = options.frequency_penalty, options.presence_penalty
+            self._processors.append(partial(_frequency_and_presence, *penalties))
+        if options.no_repeat_ngram_size:
+            self._processors.append(partial(_no_repeat_ngram, options.no_repeat_ngram_size))
+        if options.min_new_tokens:
+            end_tokens = _ban(np.array(checkpoint.eos_ids, np.int32))
+            self._processors.append(partial(_min_new_tokens, options.min_new_tokens, end_tokens))
+        if options.bad_words:
+            bad_words = BadWords(options.banned_strings, checkpoint.tokenizer, vocabulary, end_ids)
+            self._processors.append(lambda tokens, _: _ban(bad_words.banned_after(tokens)))
+
+    def __bool__(self) -> bool:
+        return bool(self._processors) or self._options.repetition_penalty != 1
+
+    def edits(self, tokens: Ids, n_generated: int) -> LogitEdits | None:
+        """The changes to the logits that follow `tokens`, whose last `n_generated` are not the prompt's."""
+        penalty = self._options.repetition_penalty
+        biases = [bias for process in self._processors if len((bias := process(tokens, n_generated))[0])]
+        if not biases and penalty == 1:
+            return None
+        ids, amounts = map(np.concatenate, zip(*biases, strict=True)) if biases else _NO_BIAS
+        return LogitEdits(_NO_IDS if penalty == 1 else _distinct(tokens), penalty, ids, amounts)
+
+    def apply(self, scores: Floats, tokens: Ids, n_generated: int) -> Floats:
+        """A whole row with the edits made. A search makes them to log-probabilities, as transformers does."""
+        edits = self.edits(tokens, n_generated)
+        if edits is None:
+            return scores
+        scores = scores.copy()
+        # A prompt may hold padding ids, which have no place in the row.
+        penalised = edits.penalised[edits.penalised < len(scores)]
+        has_place = edits.bias_ids < len(scores)
+        scores[penalised] *= edits.penalty  # log-probabilities are never positive
+        np.add.at(scores, edits.bias_ids[has_place], edits.bias_values[has_place])
+        return scores
+
+    def failure(self, all_banned: bool) -> Error:
+        """Why no token could be chosen."""
+        if not all_banned:
+            return CheckpointError("the model's logits are NaN or infinite: its weights are damaged")
+        names = [name for name in _OPTIONS_THAT_BAN if getattr(self._options, name)]
+        return ArgumentError(f"every token that could come next is banned: change {' or '.join(names)}")
