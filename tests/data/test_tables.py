@@ -2,13 +2,13 @@ import csv
 import io
 import json
 
+import numpy as np
+import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpt2kit.data import text as reading
-from gpt2kit.data.tables import CsvWriter, read_table
-from gpt2kit.data.text import read_pieces, read_text
+from gpt2kit.data.tables import CsvWriter, read_table, table_of
 from gpt2kit.errors import DataError
 
 ROWS = [
@@ -16,17 +16,6 @@ ROWS = [
     ["Win £100; call now", "spam"],
     ["See you at 6", "ham"],
 ]
-
-
-@pytest.fixture(scope="module")
-def save(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tables")
-
-    def save(text, name="table.csv", encoding="utf-8"):
-        (folder / name).write_bytes(text.encode(encoding))
-        return folder / name
-
-    return save
 
 
 def as_csv(rows, **dialect):
@@ -40,54 +29,10 @@ def cells(table):
 
 
 @given(
-    st.text('ab ,\n"éñ£µ€\x1b\x92涧🦉Ж', max_size=40),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
-    st.sampled_from(["\n", "\r\n", "\r"]),
-)
-def test_unicode_files_are_never_misread(save, text, encoding, line_end):
-    assert read_text(save(text.replace("\n", line_end), encoding=encoding)) == text
-
-
-@pytest.mark.parametrize("text", ["naïve", "£100", "it\u2019s", "El niño comió mañana", "Straße über"])
-def test_short_windows_1252_files(save, text):
-    assert read_text(save(text, encoding="cp1252")) == text
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
-def test_a_long_file_comes_in_whole_lines(save, monkeypatch, encoding):
-    monkeypatch.setattr(reading, "_PIECE", 101)
-    text = "plain line\n" * 50 + "ééé £5\n" * 50
-    pieces = list(read_pieces(save(text.replace("\n", "\r\n"), encoding=encoding)))
-    assert "".join(pieces) == text
-    assert all(len(piece) < 120 and piece.endswith("\n") for piece in pieces)
-
-
-def test_accents_are_composed(save):
-    assert read_text(save("cafe\u0301")) == "café"
-
-
-def test_standard_input(monkeypatch):
-    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("é\r\n".encode("utf-16"))))
-    assert read_text("-") == "é\n"
-
-
-def test_what_is_not_a_text_file_is_named(save, tmp_path, monkeypatch):
-    monkeypatch.setattr(reading, "MAX_BYTES", 100)
-    for path, cause in [
-        (tmp_path, "is a folder"),
-        (tmp_path / "absent", "cannot read"),
-        (save("PK\3\4\0\0", "book.xlsx"), "not plain text"),
-        (save("x" * 101), "larger than"),
-    ]:
-        with pytest.raises(DataError, match=cause):
-            read_text(path)
-
-
-@given(
     separator=st.sampled_from(",;\t|"),
     quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
-    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
-    titles=st.sampled_from([[], [["Messages"]], [["Messages", ""], ["", ""]], [["Export, May"], []]]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    titles=st.sampled_from([[], [["Messages"], []], [["Messages", ""], ["", ""]]]),
     header=st.sampled_from([["text", "label"], ["Text ", "LABEL"], ["message", "kind"], None]),
     padding=st.sampled_from([[], [""], ["", ""]]),
     gap=st.sampled_from([[], [[]], [["", ""]], [["  "]]]),
@@ -95,29 +40,104 @@ def test_what_is_not_a_text_file_is_named(save, tmp_path, monkeypatch):
 def test_spreadsheet_files_read_as_the_clean_one(
     save, separator, quoting, encoding, titles, header, padding, gap
 ):
-    rows = [*([header] if header else []), *ROWS]
+    rows = [*([header] if header else []), *ROWS * 2]
     rows = [padding[:1] + row + padding[1:] for row in rows]
     rows = titles + rows[:-1] + gap + rows[-1:] + gap
     text = as_csv(rows, delimiter=separator, quoting=quoting, lineterminator="\r\n")
     table = read_table(save(text, encoding=encoding), ["text", "label"])
-    assert cells(table) == ROWS
+    assert cells(table) == ROWS * 2
     assert table.has_header == bool(header)
-    assert [row.number for row in table.rows] == [1, 2, 3]
-    assert len(table.skipped_lines) == bool(titles)
+    assert [row.number for row in table.rows] == [1, 2, 3, 4, 5, 6]
+    assert bool(table.notes) == bool(titles or header == ["message", "kind"])
 
 
-@given(st.lists(st.text('ab,;"\n |', min_size=1).map(str.strip).filter(bool), min_size=1, max_size=8))
-def test_any_text_survives_csv(save, texts):
-    rows = [[str(index), text] for index, text in enumerate(texts)]
-    assert cells(read_table(save(as_csv([["id", "text"], *rows])), ["text"])) == rows
+@st.composite
+def grids(draw, narrowest=1):
+    width = draw(st.integers(narrowest, 3))
+    row = st.lists(st.text('ab1,;"\n\t |', max_size=5), min_size=width, max_size=width)
+    return draw(st.lists(row.filter(lambda cells: "".join(cells).strip()), min_size=1, max_size=6))
 
 
-def test_rows_know_their_lines(save):
-    table = read_table(save('Title\n\ntext,label\n"two\nlines",a\n\nnext,b\ntext,label\nshort\n'), ["text"])
-    assert [row.line for row in table.rows] == [4, 7, 9]
-    assert table.skipped_lines == (1, 8)
+@settings(max_examples=300)
+@given(grids(), st.sampled_from(",;\t|"), st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]))
+def test_what_csv_writer_wrote_under_a_header_comes_back(save, rows, separator, quoting):
+    header = ["text", "id", "note"][: len(rows[0])]
+    table = read_table(save(as_csv([header, *rows], delimiter=separator, quoting=quoting)), ["text"])
+    assert (table.columns, cells(table)) == (header, rows)
+
+
+@settings(max_examples=300)
+@given(grids(narrowest=2), st.sampled_from(",;\t|"), st.sampled_from([None, False]))
+def test_what_csv_writer_wrote_without_a_header_comes_back_or_is_refused(save, rows, separator, header):
+    try:
+        table = read_table(save(as_csv(rows, delimiter=separator)), ["text"], header=header)
+    except DataError as error:
+        assert "cannot tell" in str(error)
+    else:
+        used = [place for place in range(len(rows[0])) if any(row[place].strip() for row in rows)]
+        assert cells(table) == [[row[place] for place in used] for row in rows]
+
+
+@given(grids(), st.sampled_from([",", ";", "\t", "array", "lines"]), st.booleans())
+def test_what_pandas_wrote_comes_back(save, rows, form, index):
+    frame = pd.DataFrame(rows, columns=["text", "id", "note"][: len(rows[0])])
+    if form in ("array", "lines"):
+        text = frame.to_json(orient="records", lines=form == "lines")
+    else:
+        text = frame.to_csv(sep=form, index=index)
+    table = read_table(save(text), ["text"])
+    assert [[row.cells[column] for column in frame] for row in table.rows] == rows
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "call me back\nWin a prize now!\nSee you at 8.\n",
+        "Hello\nWin a prize now!\nSee you at 8.\nCall me back.\n",
+        "work,call me back\nhome,Win a prize now!\nspam,See you at 8.\nhome,Call me\n",
+        "word,zone\nThe,1\nkettle,2\nis,3\n",
+        "0,1\nCall me,0\nWin now,1\nSee you,1\n",
+    ],
+)
+def test_a_doubtful_first_row_is_asked_about(save, text):
+    with pytest.raises(DataError, match=r"line 1 of .* is a header: pass --header or --no-header"):
+        read_table(save(text), ["text"])
+    lines = text.splitlines()
+    assert [",".join(row) for row in cells(read_table(save(text), header=False))] == lines
+    assert [",".join(row) for row in cells(read_table(save(text), header=True))] == lines[1:]
+
+
+def test_no_header_overrules_a_name(save):
+    assert cells(read_table(save("text\nme\n"), ["text"], header=False)) == [["text"], ["me"]]
+
+
+def test_rows_that_spill_into_unnamed_columns_are_left_out_and_counted(save):
+    lines = [
+        "v1,v2,,,",
+        "home,Well, the kettle is on, come in,",
+        *["home,It is on,,,", "work,It is due,,,"] * 2,
+    ]
+    table = read_table(save("\n".join(lines)), ["text", "label"])
+    assert table.columns == ["v1", "v2"]
+    assert [row.number for row in table.rows] == [2, 3, 4, 5]
+    assert "left out 1 row with text that spills into columns without a name (line 2)" in table.notes[1]
+
+
+def test_rows_know_their_lines_and_those_with_an_empty_field_are_counted(save):
+    text = '# Export, May\n\ntext,label\n"two\nlines",a\n\nnext,b\ntext,label\nshort\n ,c\n'
+    table = read_table(save(text), ["text"])
+    assert [row.line for row in table.complete_rows("text", "label")] == [4, 7]
+    assert [note.split(": ")[1] for note in table.notes] == [
+        "read 2 rows as a title or header (lines 1, 8)",
+        "left out 2 rows with an empty 'text' or 'label' (lines 9, 10)",
+    ]
     with pytest.raises(DataError, match="line 9: 'label' is missing"):
         table.text(table.rows[2], "label", required=True)
+
+
+def test_a_space_after_each_separator(save):
+    table = read_table(save('label, text\nham, "Well, no"\n'), ["text"])
+    assert cells(table) == [["ham", "Well, no"]]
 
 
 def test_one_column_keeps_its_commas_and_quotes(save):
@@ -126,25 +146,27 @@ def test_one_column_keeps_its_commas_and_quotes(save):
 
 
 def test_a_cell_that_equals_a_column_name_is_not_a_header(save):
-    table = read_table(save("ham\tSee you soon.\nspam\tText\nham\tOk\n"), ["text", "label"])
-    assert (table.columns, len(table.rows)) == (["1", "2"], 3)
+    table = read_table(save("ham\tSee you soon.\nspam\tText\nham\tOk\nham\tOn my way\n"), ["text", "label"])
+    assert (table.columns, len(table.rows)) == (["1", "2"], 4)
 
 
-def test_stray_quotes_swallow_no_rows(save):
-    table = read_table(save('ham\t"Keep going\nspam\tWin\nham\tHe is 6"\n'))
-    assert cells(table) == [["ham", '"Keep going'], ["spam", "Win"], ["ham", 'He is 6"']]
+def test_quotes_that_break_the_rules_of_csv_are_text(save):
+    lines = ["label\ttext", 'ham\t"Keep going', "spam\tWin", 'ham\tHe is 6"', 'ham\tSay "no"']
+    assert cells(read_table(save("\n".join(lines)), ["text"])) == [line.split("\t") for line in lines[1:]]
 
 
-def test_a_quoted_cell_may_hold_tabs_and_lines(save):
-    rows = [["ham", "a\tb\nc"], ["spam", "d"]]
-    assert cells(read_table(save(as_csv([["label", "text"], *rows], delimiter="\t")), ["text"])) == rows
+def test_a_quoted_cell_may_hold_what_looks_like_a_row(save):
+    rows = [["1", "Dear Ann,\n\tthanks for the note"], ["2", 'She said "no"']]
+    table = read_table(save(as_csv([["id", "text"], *rows], delimiter="\t")), ["text"])
+    assert cells(table) == rows
+    assert "tabs and line breaks inside quotes" in table.notes[0]
 
 
 def test_sms_spam_collection(data):
     lines = (data / "SMSSpamCollection.tsv").read_text(encoding="utf-8").rstrip("\n").split("\n")
     table = read_table(data / "SMSSpamCollection.tsv", ["text", "label"])
     assert len(table.rows) == 5574
-    assert cells(table) == [[cell.strip() for cell in line.split("\t")] for line in lines]
+    assert cells(table) == [line.split("\t") for line in lines]
 
 
 def test_columns_by_name_case_or_place(save):
@@ -153,6 +175,25 @@ def test_columns_by_name_case_or_place(save):
     assert table.column("TEXT") == table.column("2") == "Text"
     with pytest.raises(DataError, match="no column 'body': its columns are 'id', 'Text'"):
         table.column("body")
+
+
+def test_the_text_column_is_the_named_one_or_text_or_the_only_one_left():
+    assert table_of([{"body": "a", "Text": "b"}], "rows").text_column() == "Text"
+    table = table_of([{"body": "a", "kind": "b"}], "rows")
+    assert table.text_column("2") == "kind"
+    assert table.text_column(exclude=["kind"]) == "body"
+    with pytest.raises(DataError, match="'body', 'kind': pass one as --text-column"):
+        table.text_column()
+
+
+def test_a_list_in_python_is_a_table():
+    table = table_of(["One.", {"text": np.int64(2)}, {"text": float("nan")}], "the data")
+    assert [table.text(row, "text") for row in table.complete_rows("text")] == ["One.", "2"]
+    assert table.notes == ["the data: left out 1 row with an empty 'text' (item 3)"]
+    frame = pd.DataFrame({"text": pd.array(["One.", None], "string")})
+    assert cells(table_of(frame, "the data")) == [["One."], [""]]
+    with pytest.raises(DataError, match="is one dict"):
+        table_of({"text": ["One."]}, "the data")
 
 
 @given(
@@ -165,7 +206,7 @@ def test_json_and_json_lines_agree(save, records, escape):
     from_array = read_table(save(json.dumps(records, indent=1, ensure_ascii=escape), "table.JSON"))
     assert [row.cells for row in from_lines.rows] == [row.cells for row in from_array.rows] == records
     assert [row.line for row in from_lines.rows] == list(range(1, 2 * len(records), 2))
-    assert [row.line for row in from_array.rows] == list(range(2, 4 * len(records), 4))
+    assert [row.line for row in from_array.rows] == list(range(1, len(records) + 1))
 
 
 def test_json_keys_in_another_case_are_one_column(save):
@@ -179,10 +220,12 @@ def test_json_keys_in_another_case_are_one_column(save):
         ("a.csv", "", "no rows"),
         ("a.csv", "text,label\n", "no rows"),
         ("a.csv", "text,label\nfine,a\nwell, no,b\n", "line 3: 3 cells"),
+        ("a.csv", "Well, no\nYes, do\nFine\n", "line 3: 1 cell where line 1 has 2"),
+        ("a.csv", "Well, no;ham\nYes, do;spam\n", "whether ',' or ';' separates"),
         ("a.csv", 'text,label\nfine,a\n"open,b\nmore,c\n', "line 3: a quoted cell"),
         ("a.jsonl", '{"text": "a"}\n{"text": "b"\n{"text": "c"}\n', "line 2: this is not valid JSON"),
         ("a.jsonl", '{"text": "a"}\n\n7\n', "line 3: this is not an object"),
-        ("a.json", '[\n{"text": "a"},\n', "line 3: the file must end"),
+        ("a.json", '[\n{"text": "a"},\n', "line 3: this is not valid JSON"),
         ("a.json", "[" * 100_000, "line 1: a value is too long or too deeply nested"),
     ],
     ids=lambda value: value[:30],
