@@ -36,6 +36,12 @@ def fetch(key):
     return bool(builds)
 
 
+def is_repaired(key):
+    if sys.platform == "win32":
+        fetch(key)  # Windows cannot replace a mapped file, so the load after the one that found it does
+    return not fetch(key)
+
+
 def test_arrays_are_built_once(folder):
     assert [fetch("a"), fetch("a"), fetch("b"), fetch(None), fetch(None)] == [True, False, True, True, True]
 
@@ -46,7 +52,8 @@ def test_arrays_are_built_once(folder):
 def test_a_damaged_file_is_rebuilt(folder, damage):
     fetch("a")
     (folder / "a.bin").write_bytes(damage((folder / "a.bin").read_bytes()))
-    assert [fetch("a"), fetch("a")] == [True, False]
+    assert fetch("a")
+    assert is_repaired("a")
 
 
 def flip(path, position, bit=0):
@@ -61,8 +68,7 @@ def test_no_flipped_bit_changes_the_arrays(folder, position, bit):
     fetch("a")
     flip(folder / "a.bin", position, bit)
     fetch("a")
-    fetch("a")  # Windows replaces the file only now that it is not mapped
-    assert not fetch("a")
+    assert is_repaired("a")
 
 
 def test_one_file_cannot_pass_for_another(folder):

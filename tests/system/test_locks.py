@@ -68,14 +68,13 @@ def test_a_child_finds_nested_locks_free_and_their_state_whole():
 GENERATION = """
 import gpt2kit
 
-lm = gpt2kit.load(sys.argv[1], engine=sys.argv[2], device="cpu", threads=int(sys.argv[3]))
+lm = gpt2kit.load(sys.argv[1], engine=sys.argv[2], device="cpu", threads=2)
 expected = lm.generate("Hello", 20, seed=1)
 works = [lambda: lm.generate("Hello there", 50), lambda: lm.score("Hello there, again")]
 fork_while(works, lambda: lm.generate("Hello", 20, seed=1) == expected, times=8)
 """
 
 
-# The OpenMP threads that torch uses on Linux cannot survive a fork, so there it must have none.
-@pytest.mark.parametrize(("engine", "threads"), [("numba", 2), ("torch", 1)])
-def test_a_child_generates_although_other_threads_were(tiny_folder, engine, threads):
-    run_python("-c", FORK_WHILE + GENERATION, tiny_folder, engine, threads)
+@pytest.mark.parametrize("engine", ["numba", "torch"])
+def test_a_child_generates_although_other_threads_were(tiny_folder, engine):
+    run_python("-c", FORK_WHILE + GENERATION, tiny_folder, engine)

@@ -1,6 +1,7 @@
 """How much memory this process may still take, and memory that is fast to read."""
 
 import mmap
+from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
@@ -38,8 +39,17 @@ def require_memory(needed: int, name: str, remedy: str = "choose a smaller model
 
 def aligned_zeros(count: int, dtype: type | np.dtype = np.uint8) -> NDArray:
     """A flat array of `count` zeros that starts on a cache line."""
+    return _aligned(np.zeros, count, dtype)
+
+
+def aligned_empty(count: int, dtype: type | np.dtype = np.uint8) -> NDArray:
+    """As `aligned_zeros`, for an output that will be written in full: its values are not set."""
+    return _aligned(np.empty, count, dtype)
+
+
+def _aligned(allocate: Callable[..., NDArray], count: int, dtype: type | np.dtype) -> NDArray:
     size = count * np.dtype(dtype).itemsize
-    raw = np.zeros(size + ALIGNMENT, np.uint8)
+    raw = allocate(size + ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % ALIGNMENT
     return raw[start : start + size].view(dtype)
 

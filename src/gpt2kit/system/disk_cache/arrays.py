@@ -7,7 +7,6 @@ import errno
 import json
 import mmap
 import os
-from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -64,9 +63,6 @@ class _RebuiltIfDamaged(Arrays):
             return self._arrays[name]
         self._arrays = _in_memory(self._build)  # the folder is read-only, or the disk is failing
         return self._arrays[name]
-
-    def __or__(self, other: Arrays) -> Arrays:
-        return ChainMap(other, self)  # type: ignore[arg-type]
 
     def __contains__(self, name: object) -> bool:
         return name in list(self._arrays)  # Mapping's own would read the array
