@@ -136,7 +136,7 @@ class LanguageModel(Reloadable):
         return self._prefix_cache or PrefixCache(self.engine)
 
     @overload
-    def generate(
+    def generate(  # type: ignore[overload-overlap]
         self, prompt: str | list[int], max_new_tokens: int = ..., **options: Unpack[OptionKeywords]
     ) -> Completion: ...
     @overload
@@ -144,7 +144,7 @@ class LanguageModel(Reloadable):
         self, prompt: Iterable[Prompt], max_new_tokens: int = ..., **options: Unpack[OptionKeywords]
     ) -> list[Completion]: ...
     @overload
-    def generate(
+    def generate(  # type: ignore[overload-overlap]
         self,
         prompt: str | list[int],
         max_new_tokens: int = ...,

@@ -1,5 +1,7 @@
 """Shared prefixes, and the scheduler's sharing of the batch. Neither may change a result."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -115,6 +117,14 @@ def test_a_stream_that_was_left_unfinished_has_shared_its_prompt(fresh, watch):
     calls = watch(fresh.engine)
     fresh.generate(STEM[:150], 1)
     assert calls == [[1]]
+
+
+def test_threads_share_one_prefix_cache(sharing_and_plain):
+    sharing, plain = sharing_and_plain
+    prompts = [[*STEM[: 60 + n % 9], n % 5] for n in range(40)]
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda prompt: sharing.generate(prompt, 8, logprobs=0), prompts))
+    assert found == plain.generate(prompts, 8, logprobs=0)
 
 
 def test_scored_prompts_share_too(fresh, watch):

@@ -71,10 +71,13 @@ def _what_it_lacks(model: str, missing: o.CheckpointGroup) -> dict[str, Any]:
     from gpt2kit.checkpoints import describe
 
     lacking: dict[str, Any] = {}
-    for name in ("n_heads", "activation"):
-        with suppress(ArgumentError):  # the model's files say otherwise
-            describe(model, **lacking, **{name: getattr(missing, name)})
-            lacking[name] = getattr(missing, name)
+    try:
+        describe(model)
+    except ArgumentError:
+        lacking["n_heads"] = missing.n_heads
+    with suppress(ArgumentError):  # the model's files name another
+        describe(model, **lacking, activation=missing.activation)
+        lacking["activation"] = missing.activation
     checkpoint = describe(model, **lacking)
     if missing.tokenizer and not checkpoint.has_tokenizer:
         return {**lacking, "tokenizer": missing.tokenizer}

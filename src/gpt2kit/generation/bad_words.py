@@ -5,7 +5,6 @@ works on bytes, and bans every token that would complete one of the strings.
 """
 
 from bisect import bisect_left, bisect_right
-from collections import defaultdict
 from collections.abc import Collection, Iterable
 from functools import lru_cache
 from itertools import accumulate
@@ -16,6 +15,11 @@ from gpt2kit.engines.protocol import Ids
 from gpt2kit.tokenizer import Tokenizer
 
 _SEPARATOR = b"\xff"  # is never part of UTF-8, so no string can match across it
+
+
+def _starting_with(start: bytes, ordered: list[bytes]) -> slice:
+    """Where the strings with this start are, in a sorted list."""
+    return slice(bisect_left(ordered, start), bisect_left(ordered, start + _SEPARATOR * 2))
 
 
 class _TokenIndex:
@@ -29,7 +33,7 @@ class _TokenIndex:
         self._ends = list(accumulate(len(spelling) + 1 for spelling in self._sorted))
 
     def starting_with(self, start: bytes) -> list[int]:
-        return self._ids[bisect_left(self._sorted, start) : bisect_left(self._sorted, start + _SEPARATOR * 2)]
+        return self._ids[_starting_with(start, self._sorted)]
 
     def containing(self, part: bytes) -> list[int]:
         found = []
@@ -52,24 +56,25 @@ class BadWords:
     ) -> None:
         self._index = _token_index(tokenizer, vocabulary)
         self._end_ids = set(end_ids)
-        spelled = [word.encode(errors="replace") for word in words]
-        self._longest = max(map(len, spelled))
-        self._always_banned = self._as_ids(map(self._index.containing, spelled))
-        # For each way to start a word: the ways to finish it and, once needed, the tokens that do.
-        self._endings: defaultdict[bytes, list[bytes]] = defaultdict(list)
-        self._banned_after: dict[bytes, Ids] = {}
-        for word in spelled:
-            for cut in range(1, len(word)):
-                self._endings[word[:cut]].append(word[cut:])
+        self._words = sorted(word.encode(errors="replace") for word in words)
+        self._longest = max(map(len, self._words))
+        self._always_banned = self._as_ids(map(self._index.containing, self._words))
+        self._finishing: dict[bytes, Ids] = {}  # for each start of a word met so far, the tokens that end it
 
     def banned_after(self, tokens: Ids) -> Ids:
         """The tokens that may not follow these. An id may be listed twice."""
+        banned = [self._always_banned]
         tail = self._tail(tokens)
-        starts = [start for cut in range(len(tail)) if (start := tail[cut:]) in self._endings]
-        for start in starts:
-            if start not in self._banned_after:
-                self._banned_after[start] = self._as_ids(map(self._index.starting_with, self._endings[start]))
-        return np.concatenate([self._always_banned, *(self._banned_after[start] for start in starts)])
+        for cut in range(len(tail)):
+            start = tail[cut:]
+            if start not in self._finishing:
+                words = self._words[_starting_with(start, self._words)]
+                if not words:
+                    continue
+                endings = [word[len(start) :] for word in words if word != start]
+                self._finishing[start] = self._as_ids(map(self._index.starting_with, endings))
+            banned.append(self._finishing[start])
+        return np.concatenate(banned)
 
     def _tail(self, tokens: Ids) -> bytes:
         """As many of the text's last bytes as could be the start of a word."""
@@ -84,3 +89,7 @@ class BadWords:
 
     def _as_ids(self, groups: Iterable[list[int]]) -> Ids:
         return np.fromiter(set().union(*groups) - self._end_ids, np.int32)
+
+
+# A long list takes as long to look up as tens of tokens take to generate, and calls tend to repeat it.
+cached_bad_words = lru_cache(maxsize=4)(BadWords)

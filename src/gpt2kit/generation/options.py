@@ -21,7 +21,7 @@ _WHOLE_NUMBERS = {
     "min_new_tokens": (0, None),
     "top_k": (0, None),
     "seed": (-(2**63), 2**64 - 1),
-    "no_repeat_ngram_size": (0, None),
+    "no_repeat_ngram_size": (0, 1024),
     "num_return_sequences": (1, MAX_SEQUENCES),
     "num_beams": (1, MAX_BEAMS),
     "logprobs": (0, MAX_LOGPROBS),

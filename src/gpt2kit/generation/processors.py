@@ -5,7 +5,7 @@ to roll back in them, and beams can share them. None touches a whole row of logi
 tokens that it changes, and the sampling kernel applies the list.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from gpt2kit.checkpoints import Checkpoint
 from gpt2kit.engines.protocol import Floats, Ids, LogitEdits
 from gpt2kit.errors import ArgumentError, CheckpointError, Error, check_integer
-from gpt2kit.generation.bad_words import BadWords
+from gpt2kit.generation.bad_words import cached_bad_words
 from gpt2kit.generation.options import Options
 
 Bias = tuple[Ids, Floats]  # tokens, and what is added to the logit of each
@@ -60,7 +60,7 @@ class LogitsProcessors:
     """All the processors that some options ask for. It is false if they ask for none."""
 
     def __init__(
-        self, options: Options, checkpoint: Checkpoint, vocabulary: int, end_ids: Collection[int]
+        self, options: Options, checkpoint: Checkpoint, vocabulary: int, end_ids: frozenset[int]
     ) -> None:
         """`vocabulary` is the length of a row of logits, and `end_ids` are the tokens that end the text."""
         self._options = options
@@ -79,7 +79,7 @@ class LogitsProcessors:
             end_tokens = _ban(np.array(checkpoint.eos_ids, np.int32))
             self._processors.append(partial(_min_new_tokens, options.min_new_tokens, end_tokens))
         if options.bad_words:
-            bad_words = BadWords(options.banned_strings, checkpoint.tokenizer, vocabulary, end_ids)
+            bad_words = cached_bad_words(options.banned_strings, checkpoint.tokenizer, vocabulary, end_ids)
             self._processors.append(lambda tokens, _: _ban(bad_words.banned_after(tokens)))
 
     def __bool__(self) -> bool:
