@@ -1,6 +1,7 @@
 """Real servers on loopback, each in a thread of this process."""
 
 import dataclasses
+import signal
 import socket
 import threading
 import time
@@ -13,7 +14,7 @@ import pytest
 from support import save_tiny_model
 
 import gpt2kit
-from gpt2kit.server import Access, create_app, listening
+from gpt2kit.server import Access, HttpServer, create_app, listening
 
 TEMPLATE = {"prompt": "Q: {instruction}\nA:", "prompt_with_input": "Q: {instruction}\n({input})\nA:"}
 
@@ -25,8 +26,28 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning"))
 
 
+class Watched:
+    """An engine that shows `before` the runs of each call."""
+
+    def __init__(self, engine):
+        self._engine, self.before = engine, lambda runs: None
+
+    def __getattr__(self, name):
+        return getattr(self._engine, name)
+
+    def logits(self, runs, vocabulary=None):
+        self.before(runs)
+        return self._engine.logits(runs, vocabulary)
+
+
+@pytest.fixture
+def watched():
+    return lambda lm: gpt2kit.LanguageModel(lm.checkpoint, Watched(lm.engine), draft=False)
+
+
 class Served:
-    def __init__(self, listener):
+    def __init__(self, listener, server):
+        self.server = server
         self.address, self.url = listener.getsockname(), listening.url_of(listener)
         self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False, verify=False)
 
@@ -39,6 +60,16 @@ class Served:
         (choice,) = response.json()["choices"]
         return choice
 
+    def chat(self, **body):
+        return self.http.post("/v1/chat/completions", json=body)
+
+    def stop(self):
+        """As Ctrl-C twice."""
+        self.http.close()
+        for _ in range(2):
+            self.server.handle_exit(signal.SIGINT, None)
+        self.thread.join(60)
+
     def client(self, key="unused"):
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, http_client=self.http)
 
@@ -49,26 +80,27 @@ class Served:
         connection.sendall(f"{head}Content-Length: {length or len(body)}\r\n\r\n".encode() + body)
         return connection
 
-    def wait_for_queue(self, length):
+    def wait_until(self, is_met):
         deadline = time.monotonic() + 60
-        while self.http.get("/health").json()["queue"] != length:
-            assert time.monotonic() < deadline, f"the queue never came to {length}"
+        while not is_met(health := self.http.get("/health").json()):
+            assert time.monotonic() < deadline, health
             time.sleep(0.002)
+
+    def wait_for_queue(self, length):
+        self.wait_until(lambda health: health["queue"] == length)
 
 
 @contextmanager
-def _serving(model, **settings):
-    with listening.listen("127.0.0.1", 0, Access()) as listener:
-        server, served = listening.http_server(create_app(model, **settings)), Served(listener)
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-        thread.start()
+def _serving(model, port=0, **settings):
+    with listening.listen("127.0.0.1", port, Access()) as listener:
+        served = Served(listener, HttpServer(create_app(model, **settings)))
+        served.thread = threading.Thread(target=served.server.run, args=([listener],), daemon=True)
+        served.thread.start()
         try:
             served.http.get("/health")
             yield served
         finally:
-            served.http.close()
-            server.should_exit = True
-            thread.join(60)
+            served.stop()
 
 
 @pytest.fixture(scope="session")
@@ -100,6 +132,6 @@ def served(lm):
 
 @pytest.fixture
 def serve():
-    """Starts a server for one test; the arguments are `create_app`'s."""
+    """Starts a server for one test; the arguments are `create_app`'s, and a port."""
     with ExitStack() as stack:
         yield lambda model, **settings: stack.enter_context(_serving(model, **settings))

@@ -11,28 +11,11 @@ import torch
 from support import save_tiny_model, tiny_oracle
 
 import gpt2kit
+from gpt2kit.generation.scheduler import Scheduler
 from gpt2kit.server import Limits
 
 ENDLESS = {"prompt": "a", "max_tokens": 10**9, "ignore_eos": True}
 ROOMY = Limits(max_tokens=10**9)
-
-
-class Watched:
-    """An engine that shows `before` the runs of each call."""
-
-    def __init__(self, engine):
-        self._engine, self.before = engine, lambda runs: None
-
-    def __getattr__(self, name):
-        return getattr(self._engine, name)
-
-    def logits(self, runs, vocabulary=None):
-        self.before(runs)
-        return self._engine.logits(runs, vocabulary)
-
-
-def watched(lm):
-    return gpt2kit.LanguageModel(lm.checkpoint, Watched(lm.engine), draft=False)
 
 
 def test_each_answer_equals_the_same_request_alone(served, lm):
@@ -51,7 +34,7 @@ def test_each_answer_equals_the_same_request_alone(served, lm):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_request_joins_a_running_one_and_a_dropped_one_leaves(serve, lm, stream):
+def test_a_request_joins_a_running_one_and_a_dropped_one_leaves(serve, watched, lm, stream):
     model, widths = watched(lm), []
     server = serve(model, limits=ROOMY)
     is_running = threading.Event()
@@ -65,7 +48,7 @@ def test_a_request_joins_a_running_one_and_a_dropped_one_leaves(serve, lm, strea
     assert widths[-3:] == [1, 1, 1]
 
 
-def test_a_long_prompt_is_read_in_parts_between_the_others_tokens(serve, tmp_path):
+def test_a_long_prompt_is_read_in_parts_between_the_others_tokens(serve, watched, tmp_path):
     lm = gpt2kit.load(save_tiny_model(tmp_path, n_positions=1024), engine="numba", threads=1)
     model, calls, long = watched(lm), [], list(range(1000))
     server = serve(model, limits=ROOMY)
@@ -96,6 +79,42 @@ def test_a_full_queue_answers_429_until_a_place_is_free(serve, lm):
     assert server.post(prompt="a", n=3).status_code == 200
 
 
+def test_a_small_request_does_not_wait_for_large_ones(serve, watched, lm):
+    model, steps = watched(lm), []
+    server = serve(model, limits=ROOMY)
+    large = json.dumps(ENDLESS | {"n": 128, "stream": True}).encode()
+    with server.send_raw(large) as first, server.send_raw(large) as second:
+        assert first.recv(1) and second.recv(1)
+        model.engine.before = lambda runs: steps.append(any(list(run.tokens[-1:]) == [777] for run in runs))
+        text = server.choice(prompt=[777], max_tokens=1, seed=1)["text"]
+        assert steps.index(True) < 50
+    assert text == lm.generate([777], 1, seed=1).text
+
+
+def test_a_fault_outside_a_step_fails_the_running_requests_and_no_later_one(serve, lm, monkeypatch, caplog):
+    server = serve(lm, limits=ROOMY)
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(server.post, **ENDLESS)
+        server.wait_for_queue(1)
+        with monkeypatch.context() as patch:
+            patch.setattr(Scheduler, "add", lambda *_: 1 / 0)
+            assert server.post(prompt="a").status_code == 500
+            assert running.result(60).status_code == 500
+    assert "ZeroDivisionError" in caplog.text
+    assert server.choice(prompt="a", seed=1)["text"] == lm.generate("a", 16, seed=1).text
+    server.wait_for_queue(0)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_server_that_cannot_recover_says_so(serve, lm, monkeypatch):
+    server = serve(lm)
+    for name in ("add", "__init__"):
+        monkeypatch.setattr(Scheduler, name, lambda *_, **__: 1 / 0)
+    assert server.post(prompt="a").status_code == 500
+    server.wait_until(lambda health: health["status"] == "unhealthy")
+    assert server.http.get("/health").status_code == server.post(prompt="a").status_code == 503
+
+
 @pytest.fixture(scope="module")
 def damaged(tmp_path_factory):
     """A model whose logits are NaN from position 50 on."""
@@ -107,7 +126,7 @@ def damaged(tmp_path_factory):
 
 
 @pytest.mark.parametrize("seed", [None, 4])
-def test_a_failed_request_leaves_the_others_running(serve, damaged, lm, caplog, seed):
+def test_a_failed_request_leaves_the_others_running(serve, watched, damaged, lm, caplog, seed):
     model, widths, half_way, go_on = watched(damaged), [], threading.Event(), threading.Event()
     server = serve(model, name="tiny")
 

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from support import save_tiny_model
 from transformers import GPT2ForSequenceClassification
 
 import gpt2kit
@@ -22,9 +23,25 @@ def test_labels_and_probabilities_are_those_of_transformers(server, classifier_f
             "index": index,
             "label": max(by_label, key=by_label.get),
             "probabilities": pytest.approx(by_label, abs=1e-4),
+            "labels": [max(by_label, key=by_label.get)],
             "truncated": len(tokens) > 64,
         }
     assert server.http.post("/v1/classify", json={"input": texts[0]}).json()["data"] == answer["data"][:1]
+
+
+@pytest.mark.parametrize(
+    ("problem_type", "count", "squash"),
+    [("regression", 1, torch.clone), ("multi_label_classification", 3, torch.sigmoid)],
+)
+def test_scores_follow_the_problem_type(serve, tmp_path, lm, problem_type, count, squash):
+    settings = {"num_labels": count, "problem_type": problem_type}
+    oracle = GPT2ForSequenceClassification.from_pretrained(save_tiny_model(tmp_path), **settings).eval()
+    oracle.save_pretrained(tmp_path)
+    server = serve(gpt2kit.load_classifier(tmp_path, engine="numba", threads=1))
+    (entry,) = server.http.post("/v1/classify", json={"input": "You won"}).json()["data"]
+    expected = squash(oracle(torch.tensor([lm.tokenizer.encode("You won")])).logits[0])
+    assert list(entry["probabilities"].values()) == pytest.approx(expected.tolist(), abs=1e-4)
+    assert server.http.get("/v1/models").json()["data"][0]["problem_type"] == problem_type
 
 
 def test_bad_requests_are_refused(server):

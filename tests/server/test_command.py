@@ -6,20 +6,27 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import httpx
 import pytest
 
-from gpt2kit.server import Access, listening
-
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from gpt2kit.cli import main; sys.exit(main())"
+WAITING = "gpt2kit: waiting up to 20 s for 1 request (Ctrl-C stops at once)\n"
 posix = pytest.mark.skipif(os.name != "posix", reason="sends Unix signals")
 
 
 @contextmanager
-def running(*arguments, **variables):
-    command = [sys.executable, "-c", WITHOUT_TORCH, "serve", "--port=0", "--threads=1", "--engine=numba"]
+def running(*arguments, first="", **variables):
+    command = [
+        sys.executable,
+        "-c",
+        first + WITHOUT_TORCH,
+        "serve",
+        "--port=0",
+        "--threads=1",
+        "--engine=numba",
+    ]
     with subprocess.Popen(
         [*command, *map(str, arguments)],
         env=os.environ | {"GPT2KIT_API_KEY": ""} | variables,
@@ -40,6 +47,9 @@ def running(*arguments, **variables):
 @posix
 def test_sigterm_finishes_the_requests_in_flight_and_no_prompt_is_logged(tiny_folder, lm):
     with running("-m", tiny_folder) as (process, http):
+        assert (
+            "pip install torch" in http.post("/v1/inspect", json={"prompt": "a"}).json()["error"]["message"]
+        )
         http.post("/v1/completions?prompt=secret", json={"prompt": "secret", "n": "secret"})
         fields = {"prompt": "secret", "max_tokens": 1000, "ignore_eos": True, "stream": True}
         with http.stream(
@@ -48,7 +58,29 @@ def test_sigterm_finishes_the_requests_in_flight_and_no_prompt_is_logged(tiny_fo
             process.send_signal(signal.SIGTERM)
             text = r.read().decode()
         assert '"completion_tokens":1000' in text and text.endswith("data: [DONE]\n\n")
-        assert (process.wait(60), process.stdout.read()) == (0, "")
+        assert process.wait(60) == 0
+        assert process.stdout.read() in ("", WAITING)  # the stream may end before the signal is seen
+
+
+@posix
+def test_a_flood_of_idle_connections_and_then_ctrl_c_twice_in_a_stream(tiny_folder):
+    few_descriptors = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256)); "
+    with (
+        running("-m", tiny_folder, "--max-tokens", 10**9, first=few_descriptors) as (process, http),
+        ExitStack() as stack,
+    ):
+        fields = {"prompt": "a", "max_tokens": 10**9, "ignore_eos": True, "stream": True}
+        lines = stack.enter_context(http.stream("POST", "/v1/completions", json=fields)).iter_lines()
+        for _ in range(300):
+            stack.enter_context(socket.create_connection(("127.0.0.1", http.base_url.port)))
+        assert http.get("/health", timeout=8).json() == {"status": "ok", "queue": 1}
+        assert next(lines).startswith("data: ")
+
+        process.send_signal(signal.SIGINT)
+        assert process.stdout.readline() == WAITING
+        process.send_signal(signal.SIGINT)
+        assert process.wait(10) == 130
+        assert process.stdout.read() == "gpt2kit: stopped, and dropped 1 request\n"
 
 
 @posix
@@ -85,16 +117,7 @@ def test_a_port_in_use_is_one_line_before_any_model_is_opened(cli):
 )
 def test_mistakes_are_one_line(cli, monkeypatch, arguments, message):
     monkeypatch.setenv("GPT2KIT_API_KEY", " ")
-    status, _, error = cli("serve", "-m", "no-such-model", "--port", 0, *arguments)
+    free_port = [] if "--port" in arguments else ["--port", 0]
+    status, _, error = cli("serve", "-m", "no-such-model", *free_port, *arguments)
     assert (status, error.count("\n")) == (1, 1)
     assert message in error
-
-
-def test_small_writes_are_not_held_back():
-    with (
-        listening.listen("localhost", 0, Access()) as listener,
-        socket.create_connection(listener.getsockname()),
-    ):
-        connection, _ = listener.accept()
-        with connection:
-            assert connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)

@@ -14,6 +14,7 @@ from openai.types.completion_create_params import CompletionCreateParamsStreamin
 from support import oracle_logits, save_tiny_model, tiny_oracle
 
 import gpt2kit
+from gpt2kit.server import Limits
 from gpt2kit.server.schema import CompletionBody
 
 PROMPT = "Every effort moves you"
@@ -102,12 +103,43 @@ def test_the_defaults_are_openais_and_null_asks_for_them(served, lm):
         {"logit_bias": {11: 13}, "frequency_penalty": 2},
         {"logit_bias": {11: 10}, "presence_penalty": 2},
         {"logit_bias": {END: 100}, "ignore_eos": True},
+        {"logit_bias": {11: 13}, "repetition_penalty": 3},
+        {"logit_bias": {11: 13}, "no_repeat_ngram_size": 2},
+        {"logit_bias": {11: 13}, "bad_words": [","]},
+        {"logit_bias": {END: 100}, "min_new_tokens": 3},
+        {"choices": [" yes", " not at all"]},
     ],
 )
 def test_each_sampling_field_reaches_the_sampler(served, lm, options):
     text = served.choice(prompt=PROMPT, max_tokens=30, seed=1, **options)["text"]
     assert text == lm.generate(PROMPT, 30, seed=1, **options).text
     assert text != lm.generate(PROMPT, 30, seed=1, **dict(list(options.items())[:-1])).text
+
+
+def test_what_the_harness_forwards_gives_the_beams_of_transformers(served, lm):
+    beams = {"max_new_tokens": 6, "num_beams": 3}
+    expected = tiny_oracle().generate(torch.tensor([IDS]), num_return_sequences=2, **beams)[:, len(IDS) :]
+    texts = [lm.tokenizer.decode(tokens) for tokens in expected]
+    assert served.choice(prompt=PROMPT, max_tokens=256, temperature=0, seed=1234, **beams)["text"] == texts[0]
+    streamed = events_of(served.post(prompt=PROMPT, n=2, stream=True, return_token_ids=True, **beams))
+    assert [choice["text"] for choice in joined(streamed)] == texts
+
+
+def test_n_gives_the_librarys_sequences(create, lm):
+    expected = [done.text for done in lm.generate(PROMPT, 16, num_return_sequences=3, seed=7)]
+    assert [choice.text for choice in create(prompt=PROMPT, n=3, seed=7).choices] == expected
+
+
+@pytest.mark.parametrize("cut", [1, 30, 70])
+def test_going_on_from_generated_tokens_gives_one_unbroken_run(served, cut):
+    fields = {"prompt": PROMPT, "seed": 1, "top_k": 3, "frequency_penalty": 1, "return_token_ids": True}
+    whole = served.choice(**fields, max_tokens=90)["token_ids"]
+    rest = served.choice(**fields, max_tokens=90 - cut, generated_token_ids=whole[:cut])
+    assert rest["token_ids"] == whole[cut:]
+
+
+def test_the_default_length_keeps_within_the_servers_limit(serve, lm):
+    assert serve(lm, limits=Limits(max_tokens=5)).post(prompt="a").json()["usage"]["completion_tokens"] == 5
 
 
 def test_every_form_of_prompt(create, lm):
@@ -249,7 +281,7 @@ def test_only_the_served_model_is_known(served, tiny_folder, serve, lm):
             client.completions.create(model=other, prompt="a")
         assert (caught.value.param, caught.value.code) == ("model", "model_not_found")
     with pytest.raises(openai.NotFoundError, match="answers POST /v1/completions"):
-        client.chat.completions.create(model="tiny", messages=[])
+        client.embeddings.create(model="tiny", input="a")
     assert [model.id for model in serve(lm).client().models.list()] == [tiny_folder.name]
 
 

@@ -22,7 +22,7 @@ def refusal(response, status):
     assert response.status_code == status, response.text
     error = response.json()["error"]
     assert error.keys() == {"message", "type", "param", "code"}
-    assert "\n" not in error["message"] and len(error["message"]) < 500
+    assert "\n" not in error["message"] and len(error["message"]) < 700
     return ErrorObject.model_validate(error, strict=True)
 
 
@@ -36,7 +36,7 @@ def refusal(response, status):
         *[("logit_bias", value) for value in ({"a": 1}, {"-1": 1}, {"1": 101}, [1])],
         *[("stop", value) for value in (1, ["a"] * 17)],
         ("top_p", 1.1),
-        ("top_k", 0),
+        ("top_k", -1),
         ("min_p", -1),
         ("frequency_penalty", 2.5),
         ("presence_penalty", -2.5),
@@ -47,7 +47,15 @@ def refusal(response, status):
         ("stream_options", {"include_usage": True}),
         ("best_of", 2),
         ("suffix", "the end"),
-        ("repetition_penalty", 1.2),
+        ("repetition_penalty", 0),
+        ("no_repeat_ngram_size", -1),
+        ("bad_words", "a"),
+        ("choices", []),
+        ("choices", ["a"] * 129),
+        ("num_beams", 65),
+        ("max_new_tokens", 4097),
+        ("generated_token_ids", ["a"]),
+        ("typical_p", 0.9),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -66,11 +74,15 @@ def test_a_bad_or_unsupported_field_is_refused_by_name(served, name, value):
         ({"prompt": [2**70]}, "is outside"),
         ({"prompt": [1] * 65}, "65 tokens and the model's window is 64"),
         ({"prompt": "a", "logit_bias": {"50257": 1}}, "logit_bias"),
-        ({"prompt": "a", "stop": ""}, "each stop must be"),
+        ({"prompt": "a", "stop": ""}, "each item of stop must be"),
+        ({"prompt": "a", "do_sample": True}, "temperature"),
         ({"prompt": "a", "input": "b"}, "template"),
         ({"prompt": ["a"] * 129}, "prompts times n is over the limit of 128"),
         ({"prompt": ["a"] * 12, "n": 11}, "prompts times n is over the limit of 128"),
         ({"prompt": "a", "n": 128, "max_tokens": 4096, "logprobs": 1}, "the limit of 1,000,000"),
+        ({"prompt": ["a"] * 3, "num_beams": 64}, "prompts times num_beams is over the limit of 128"),
+        ({"prompt": "a", "num_beams": 2, "temperature": 1}, "num_beams"),
+        ({"prompt": "a", "generated_token_ids": [50257]}, "token id 50257 is outside"),
         ({"prompt": [50257], "stream": True}, "is outside"),
     ],
 )

@@ -1,15 +1,16 @@
 import os
+import signal
 import socket
-import sys
 from typing import Annotated
 
 from typer import Option
 
-from gpt2kit.cli import options as o
+from gpt2kit.cli import options
 
 
+@options.expand_groups
 def serve(
-    model: o.Model = "124M",
+    model: options.Model = "124M",
     port: Annotated[int, Option(help="0 takes any free port.")] = 8000,
     host: Annotated[
         str, Option(help="The address to listen on. Any but loopback needs a key in GPT2KIT_API_KEY.")
@@ -22,14 +23,11 @@ def serve(
     ] = None,
     max_tokens: Annotated[int, Option(help="The highest max_tokens that a request may ask for.")] = 4096,
     max_queue: Annotated[int, Option(help="The most completions that may be running or waiting.")] = 512,
-    precision: o.Precision = "float32",
-    device: o.Device = "auto",
-    engine: o.EngineName = "auto",
-    threads: o.Threads = None,
-    n_heads: o.NHeads = None,
-    tokenizer: o.TokenizerSource = None,
+    *,
+    engine: options.EngineGroup,
+    reading: options.CheckpointGroup,
 ) -> None:
-    """Serve a model through OpenAI's completions API, with a playground.
+    """Serve a model through OpenAI's completions and chat APIs, with a playground.
 
     \b
     gpt2kit serve
@@ -40,19 +38,24 @@ def serve(
     from gpt2kit.classifier import Classifier
     from gpt2kit.engines import create_engine
     from gpt2kit.language_model import LanguageModel
-    from gpt2kit.server import Access, Limits, create_app, listening
+    from gpt2kit.server import Access, HttpServer, Limits, create_app, listening
     from gpt2kit.server.access import KEY_VARIABLE
+    from gpt2kit.server.http_server import affordable_connections
+    from gpt2kit.system.terminal import print_to_stderr
 
     key = os.environ.get(KEY_VARIABLE, "").strip() or None
     own_names = [host, socket.gethostname()] if key else [host]
     access = Access(key, [*filter(None, own_names), *(allowed_host or ())])
-    limits = Limits(max_tokens=max_tokens, max_queue=max_queue)
+    connections = affordable_connections(max(Limits.max_connections, max_queue * 3 // 2))
+    limits = Limits(max_tokens=max_tokens, max_queue=max_queue, max_connections=connections)
     with listening.listen(host, port, access) as listener:
-        checkpoint = open_checkpoint(model, n_heads=n_heads, tokenizer=tokenizer)
+        checkpoint = open_checkpoint(model, **vars(reading))
         kind = Classifier if checkpoint.config.n_labels else LanguageModel
-        loaded = kind(checkpoint, create_engine(checkpoint, precision, device, engine, threads))
-        server = listening.main_thread_server(create_app(loaded, name, access, limits))
+        loaded = kind(checkpoint, create_engine(checkpoint, **vars(engine)))
+        server = HttpServer(create_app(loaded, name, access, limits))
+        server.take_over_process()
         url = listening.url_of(listener)
-        greeting = f"Serving {model}. Playground: {url}  API: {url}/v1  (Ctrl-C stops it)"
-        print(greeting, file=sys.stderr, flush=True)
+        print_to_stderr(f"Serving {model}. Playground: {url}  API: {url}/v1  (Ctrl-C stops it)")
         server.run([listener])
+    if signal.SIGINT in server.signals:
+        raise KeyboardInterrupt

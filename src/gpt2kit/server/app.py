@@ -1,6 +1,6 @@
 """The routes."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, nullcontext
 from importlib.resources import files
 from typing import Any
@@ -12,13 +12,17 @@ from gpt2kit.classifier import Classifier
 from gpt2kit.language_model import LanguageModel
 from gpt2kit.server.access import Access, AccessMiddleware
 from gpt2kit.server.classification import ClassificationEndpoint
-from gpt2kit.server.completions import CompletionsEndpoint
+from gpt2kit.server.completions import GenerationEndpoints
 from gpt2kit.server.encoding import json_response
 from gpt2kit.server.errors import ApiError, quoted
+from gpt2kit.server.generation_thread import GenerationThread
+from gpt2kit.server.inspection import InspectionEndpoint
 from gpt2kit.server.limits import AdmissionControl, Limits
 from gpt2kit.server.model_card import ModelCard
 from gpt2kit.server.responder import Responder
+from gpt2kit.server.schema import Body, ChatBody, ClassifyBody, CompletionBody, InspectBody
 
+_Answer = Callable[[Any, Responder], Awaitable[None]]  # takes the parsed body
 # Named here because the system's table of file types can be wrong, as it often is on Windows.
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _PAGE_HEADERS = {
@@ -48,26 +52,33 @@ def create_app(
         The application. It needs the ASGI lifespan events.
     """
     limits = limits or Limits()
-    card = ModelCard(model.checkpoint, name)
+    card = ModelCard(model, name, limits)
     admission = AdmissionControl(limits)
     pages = _playground()
-    endpoint: Any
+    thread = None
+    posts: dict[str, tuple[type[Body], _Answer]] = {}
     if isinstance(model, LanguageModel):
-        endpoint = CompletionsEndpoint(model, card.name, limits, admission)
+        thread = GenerationThread(model)
+        generation = GenerationEndpoints(model, card.name, limits, admission, thread)
+        posts["/v1/completions"] = (CompletionBody, generation.complete)
+        posts["/v1/chat/completions"] = (ChatBody, generation.chat)
+        posts["/v1/inspect"] = (InspectBody, InspectionEndpoint(model, card.name, admission).answer)
     else:
-        endpoint = ClassificationEndpoint(model, card.name, admission)
+        posts["/v1/classify"] = (ClassifyBody, ClassificationEndpoint(model, card.name, admission).answer)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        with endpoint.thread.started() if isinstance(model, LanguageModel) else nullcontext():
+        with thread.started() if thread else nullcontext():
             yield
 
-    async def handle(data: bytes, responder: Responder) -> None:
-        body = endpoint.schema.parse(data)
-        card.check(body.model)
-        await endpoint.answer(body, responder)
+    async def post(request: Request) -> Response:
+        schema, answer = posts[request.scope["path"]]
 
-    async def answer(_: Request) -> Response:
+        async def handle(data: bytes, responder: Responder) -> None:
+            body = schema.parse(data)
+            card.check(body.model)
+            await answer(body, responder)
+
         return Responder(handle, limits)
 
     async def list_models(_: Request) -> Response:
@@ -78,6 +89,8 @@ def create_app(
         return json_response(card.body)
 
     async def health(_: Request) -> Response:
+        if thread and not thread.is_alive:
+            return json_response({"status": "unhealthy", "queue": admission.queued}, 503)
         return json_response({"status": "ok", "queue": admission.queued})
 
     async def show_page(request: Request) -> Response:
@@ -87,14 +100,16 @@ def create_app(
     async def refuse(request: Request, error: Any) -> Response:
         if isinstance(error, HTTPException):
             asked = quoted(f"{request.method} {request.scope['path']}")
-            message = f"there is no {asked}: {card.name} answers POST {endpoint.path}"
+            message = f"there is no {asked}: {card.name} answers POST {', '.join(posts)}"
             error = ApiError(error.status_code, message, headers=error.headers)
         return error.response()
 
     # No /docs, whose pages load scripts from other sites.
     handlers: dict[Any, Any] = {ApiError: refuse, HTTPException: refuse}
     app = FastAPI(lifespan=lifespan, openapi_url=None, exception_handlers=handlers)
-    app.add_route(endpoint.path, answer, ["POST"])
+    app.state.limits = limits
+    for path in posts:
+        app.add_route(path, post, ["POST"])
     app.add_route("/v1/models", list_models)
     app.add_route("/v1/models/{name:path}", show_model)
     app.add_route("/health", health)

@@ -1,11 +1,11 @@
-"""A sequence's progress, in the shape of OpenAI's `choices`."""
+"""A choice's progress, in the shape of OpenAI's `choices`."""
 
-from typing import Any
+from typing import Any, Protocol
 
-from gpt2kit.generation.sequence import Logprob
+from gpt2kit.generation.logprobs import Logprob
 from gpt2kit.generation.text import TextStream
 from gpt2kit.server.generation_thread import Delta
-from gpt2kit.server.schema import CompletionBody
+from gpt2kit.server.schema import ChatBody, CompletionBody
 from gpt2kit.tokenizer import Tokenizer
 
 
@@ -26,8 +26,13 @@ class TokenNames(dict[int, str]):
         return self[token]
 
 
-class ChoiceFormatter:
-    """Turns one choice's deltas, in order, into parts that join to the whole choice."""
+class ChoiceFormatter(Protocol):
+    def format(self, delta: Delta) -> dict[str, Any]:
+        """The fields of the entry of `choices` that carries the choice's next delta."""
+
+
+class TextFormatter:
+    """A choice of `/v1/completions`. Its parts, in order, join to the whole choice."""
 
     def __init__(self, prompt: list[int], body: CompletionBody, names: TokenNames) -> None:
         self._prompt = prompt
@@ -38,23 +43,10 @@ class ChoiceFormatter:
         self._offset = 0
 
     def format(self, delta: Delta) -> dict[str, Any]:
-        """The entry of `choices` that carries `delta`."""
-        choice: dict[str, Any] = {
-            "text": delta.text,
-            "index": delta.choice,
-            "logprobs": None,
-            "finish_reason": delta.finish_reason,
-        }
-        if self._body.echo and self._is_first:
-            choice["text"] = self._names.tokenizer.decode(self._prompt) + delta.text
-        if self._body.logprobs is not None:
-            choice["logprobs"] = self._logprobs(delta)
-        if self._body.return_token_ids:
-            choice["token_ids"] = delta.tokens
-            if self._is_first:
-                choice["prompt_token_ids"] = self._prompt
+        echoed = self._names.tokenizer.decode(self._prompt) if self._body.echo and self._is_first else ""
+        logprobs = None if self._body.logprobs is None else self._logprobs(delta)
         self._is_first = False
-        return choice
+        return {"text": echoed + delta.text, "logprobs": logprobs}
 
     def _logprobs(self, delta: Delta) -> dict[str, list[Any]]:
         entries: list[Logprob | None] = list(delta.logprobs)
@@ -89,3 +81,29 @@ class ChoiceFormatter:
             offsets.append(self._offset)
             self._offset += len(self._text.feed(self._names.tokenizer.token_bytes(token)))
         return offsets
+
+
+class MessageFormatter:
+    """A choice of `/v1/chat/completions`: a whole `message` or, in a stream, a `delta` of one."""
+
+    def __init__(self, body: ChatBody, names: TokenNames) -> None:
+        self._body = body
+        self._names = names
+        self._opening: dict[str, Any] = {"role": "assistant", "refusal": None}  # for the first part alone
+
+    def format(self, delta: Delta) -> dict[str, Any]:
+        message = {**self._opening, "content": delta.text}
+        self._opening = {}
+        logprobs = None
+        if self._body.logprobs:
+            logprobs = {"content": list(map(self._entry, delta.logprobs)), "refusal": None}
+        return {"delta" if self._body.stream else "message": message, "logprobs": logprobs}
+
+    def _entry(self, entry: Logprob) -> dict[str, Any]:
+        top = [self._token(token, logprob) for token, logprob in entry.top]
+        return {**self._token(entry.token, entry.logprob), "top_logprobs": top}
+
+    def _token(self, token: int, logprob: float) -> dict[str, Any]:
+        spelled = list(self._names.tokenizer.token_bytes(token))
+        fields = {"token": self._names[token], "logprob": logprob, "bytes": spelled}
+        return {**fields, "id": token} if self._body.return_token_ids else fields

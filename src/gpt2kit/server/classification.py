@@ -14,9 +14,6 @@ _TEXTS_AT_ONCE = 16  # between which other requests get a turn, and a dropped on
 
 
 class ClassificationEndpoint:
-    path = "/v1/classify"
-    schema = ClassifyBody
-
     def __init__(self, classifier: Classifier, name: str, admission: AdmissionControl) -> None:
         self._classifier = classifier
         self._name = name
@@ -34,5 +31,8 @@ class ClassificationEndpoint:
                 async with self._lock:
                     part = self._classifier.predict_each(texts[start : start + _TEXTS_AT_ONCE])
                     await asyncio.to_thread(predictions.extend, part)
-        data = [{"index": index, **asdict(prediction)} for index, prediction in enumerate(predictions)]
+        data = [
+            {"index": index, **asdict(prediction), "labels": prediction.labels}
+            for index, prediction in enumerate(predictions)
+        ]
         await responder.send_json(lambda: {"object": "list", "model": self._name, "data": data})

@@ -1,132 +1,161 @@
-"""`POST /v1/completions`: from a checked body to sequences, and from their deltas to an answer."""
+"""`POST /v1/completions` and `/v1/chat/completions`: from a checked body to a request and its answer."""
 
 import asyncio
 import dataclasses
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from gpt2kit.engines.protocol import check_tokens
-from gpt2kit.errors import ArgumentError
 from gpt2kit.generation.options import Options
-from gpt2kit.generation.sequence import SequenceState
+from gpt2kit.generation.request import Request
 from gpt2kit.language_model import LanguageModel
-from gpt2kit.server.choices import ChoiceFormatter, TokenNames
+from gpt2kit.server.choices import ChoiceFormatter, MessageFormatter, TextFormatter, TokenNames
 from gpt2kit.server.encoding import event
-from gpt2kit.server.errors import ApiError
-from gpt2kit.server.generation_thread import Delta, GenerationRequest, GenerationThread
+from gpt2kit.server.generation_thread import Delta, GenerationThread
 from gpt2kit.server.limits import AdmissionControl, Limits, check_limit
+from gpt2kit.server.messages import plain_messages
 from gpt2kit.server.responder import Responder
-from gpt2kit.server.schema import CompletionBody
-
-# Between them they take every path that compiles a kernel or touches a weight for the first time.
-_WARM_UP = (Options(8, top_k=50, ignore_eos=True), Options(4, top_p=0.9, logprobs=1, ignore_eos=True))
+from gpt2kit.server.schema import ChatBody, CompletionBody, GenerationBody
 
 
-class CompletionsEndpoint:
-    path = "/v1/completions"
-    schema = CompletionBody
-
-    def __init__(self, lm: LanguageModel, name: str, limits: Limits, admission: AdmissionControl) -> None:
+class GenerationEndpoints:
+    def __init__(
+        self,
+        lm: LanguageModel,
+        name: str,
+        limits: Limits,
+        admission: AdmissionControl,
+        thread: GenerationThread,
+    ) -> None:
         self._lm = lm
         self._name = name
         self._limits = limits
         self._admission = admission
+        self._thread = thread
         self._names = TokenNames(lm.tokenizer)
-        self.thread = GenerationThread(lm.decoder)
-        lm.engine.draft()
-        prompt = [0, 0][: lm.config.context_length]
-        self.thread.warm_up(
-            SequenceState(prompt, options, lm.tokenizer, score_prompt=bool(options.logprobs))
-            for options in _WARM_UP
-        )
 
-    async def answer(self, body: CompletionBody, responder: Responder) -> None:
-        check_limit(body.max_tokens, self._limits.max_tokens, "max_tokens", "max_tokens")
-        count = len(body.prompts()) * body.n
-        with self._admission.admit(count, "the number of prompts times n", "n" if body.n > 1 else "prompt"):
-            prompts, request = await asyncio.to_thread(self._prepare, body)
-            builder = _ResponseBuilder(self._name, prompts, body, self._names)
-            with self.thread.running(request):
+    async def complete(self, body: CompletionBody, responder: Responder) -> None:
+        score_prompt = body.echo and body.logprobs is not None
+
+        def prepare(options: Options) -> tuple[Request, _Answer]:
+            request = self._lm.request(body.prompts(), options, score_prompt)
+            request = self._resumed(request, body.generated_token_ids, score_prompt)
+            self._check(request, options, score_prompt)
+            formatters = [TextFormatter(output.prompt, body, self._names) for output in request.outputs]
+            return request, _Answer(self._head("cmpl", "text_completion"), body, request, formatters)
+
+        await self._generate(body, prepare, responder)
+
+    async def chat(self, body: ChatBody, responder: Responder) -> None:
+        def prepare(options: Options) -> tuple[Request, _Answer]:
+            request = self._lm.chat_request(plain_messages(body.messages), options)
+            head = self._head("chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
+            if dropped := request.outputs[0].dropped_turns:
+                head["dropped_turns"] = dropped
+            request = self._resumed(request, body.generated_token_ids, score_prompt=False)
+            self._check(request, options, score_prompt=False)
+            formatters = [MessageFormatter(body, self._names) for _ in request.outputs]
+            return request, _Answer(head, body, request, formatters)
+
+        await self._generate(body, prepare, responder)
+
+    async def _generate(
+        self,
+        body: GenerationBody,
+        prepare: Callable[[Options], tuple[Request, "_Answer"]],
+        responder: Responder,
+    ) -> None:
+        """`prepare` tokenizes and checks, so it runs in a thread."""
+        check_limit(len(body.choices or ()), self._limits.max_choices, "the number of choices", "choices")
+        width = "num_beams" if body.num_beams > body.n else "n"
+        count = body.prompt_count() * getattr(body, width)
+        param = width if getattr(body, width) > 1 else "prompt"
+        with self._admission.admit(count, f"the number of prompts times {width}", param):
+            request, answer = await asyncio.to_thread(prepare, body.options(self._limits.max_tokens))
+            with self._thread.running(request, body.stream) as stream:
                 if body.stream:
-                    async for deltas in builder.deltas(request):
-                        await responder.send_events(builder.events(deltas), is_last=not builder.unfinished)
+                    async for deltas in stream:
+                        is_last = not stream.unfinished
+                        await responder.send_events(answer.events(deltas, is_last), is_last)
                 else:
-                    finished = [delta async for deltas in builder.deltas(request) for delta in deltas]
-                    is_large = body.logprobs is not None
-                    await responder.send_json(partial(builder.whole, finished), is_large)
+                    finished = [delta async for deltas in stream for delta in deltas]
+                    is_large = request.options.logprobs is not None
+                    await responder.send_json(partial(answer.whole, finished), is_large)
 
-    def _prepare(self, body: CompletionBody) -> tuple[list[list[int]], GenerationRequest]:
-        lm = self._lm
-        options = body.options()
-        if body.seed is None:  # the scheduler must be able to repeat a sequence
-            options = dataclasses.replace(options, seed=secrets.randbits(63))
-        given = body.prompts()
-        prompts = []
-        for number, prompt in enumerate(given, 1):
-            try:
-                prompts.append(lm.prompt_tokens(prompt, options, body.input, body.raw))
-                check_tokens(prompts[-1], lm.decoder.vocabulary)  # padding ids stand for no text
-            except ArgumentError as error:
-                raise ApiError(400, f"prompt {number}: {error}" if len(given) > 1 else str(error)) from None
-        if body.logprobs is not None:
-            echoed = sum(map(len, prompts)) if body.echo else 0
-            entries = body.n * (echoed + body.max_tokens * len(prompts))
+    def _resumed(self, request: Request, generated: list[int], score_prompt: bool) -> Request:
+        """The request as it stands after it has generated those tokens."""
+        if not generated:
+            return request
+        options = dataclasses.replace(request.options, already_generated=len(generated), input="")
+        return self._lm.request([prompt + generated for prompt in request.prompts], options, score_prompt)
+
+    def _check(self, request: Request, options: Options, score_prompt: bool) -> None:
+        for prompt in request.prompts:
+            check_tokens(prompt, self._lm.vocabulary)  # padding ids stand for no text
+        if options.logprobs is not None:
+            tokens = options.max_new_tokens * len(request.outputs)
+            if score_prompt:
+                tokens += sum(len(output.prompt) for output in request.outputs)
             what = "the number of log-probabilities in the answer"
-            check_limit(entries * (body.logprobs + 1), self._limits.max_logprobs, what, "logprobs")
+            check_limit(tokens * (options.logprobs + 1), self._limits.max_logprobs, what, "logprobs")
 
-        scored = body.echo and body.logprobs is not None
-        request = GenerationRequest([], body.stream)
-        for index in range(len(prompts) * body.n):
-            # With a seed, each prompt gets what it gets alone. Without, even equal prompts must differ.
-            choice = index if body.seed is None else index % body.n
-            prompt = prompts[index // body.n]
-            request.factories.append(partial(SequenceState, prompt, options, lm.tokenizer, choice, scored))
-        return prompts, request
+    def _head(self, id_prefix: str, kind: str) -> dict[str, Any]:
+        identifier = f"{id_prefix}-{secrets.token_hex(12)}"
+        return {"id": identifier, "object": kind, "created": int(time.time()), "model": self._name}
 
 
-class _ResponseBuilder:
-    def __init__(self, model: str, prompts: list[list[int]], body: CompletionBody, names: TokenNames) -> None:
-        self._head = {
-            "id": f"cmpl-{secrets.token_hex(12)}",
-            "object": "text_completion",
-            "created": int(time.time()),
-            "model": model,
-        }
-        self._formatters = [ChoiceFormatter(prompt, body, names) for prompt in prompts for _ in range(body.n)]
-        self._prompt_tokens = sum(map(len, prompts))
+class _Answer:
+    """Puts deltas into OpenAI's response object, or into a stream of them. Each starts with `head`."""
+
+    def __init__(
+        self,
+        head: dict[str, Any],
+        body: GenerationBody,
+        request: Request,
+        formatters: Sequence[ChoiceFormatter],
+    ) -> None:
+        self._head = head
+        self._body = body
+        self._formatters = formatters
+        self._unsent_prompts = {output.index: output.prompt for output in request.outputs}
+        self._prompt_tokens = sum(map(len, request.prompts))
         self._completion_tokens = 0
-        self._streams_usage = bool(body.stream_options and body.stream_options.include_usage)
-        self.unfinished = len(self._formatters)
-
-    async def deltas(self, request: GenerationRequest) -> AsyncIterator[list[Delta]]:
-        while self.unfinished:
-            if isinstance(output := await request.outputs.get(), Exception):
-                raise output
-            self.unfinished -= len([delta for delta in output if delta.finish_reason])
-            self._completion_tokens += sum(len(delta.tokens) for delta in output)
-            yield output
+        self._cached_tokens = 0
 
     def whole(self, finished: list[Delta]) -> dict[str, Any]:
         return {**self._head, "choices": list(map(self._choice, sorted(finished))), "usage": self._usage()}
 
-    def events(self, deltas: list[Delta]) -> bytes:
-        head = {**self._head, "usage": None} if self._streams_usage else self._head
+    def events(self, deltas: list[Delta], is_last: bool) -> bytes:
+        streams_usage = self._body.stream_options and self._body.stream_options.include_usage
+        head = {**self._head, "usage": None} if streams_usage else self._head
         events = [event({**head, "choices": [self._choice(delta)]}) for delta in deltas]
-        if not self.unfinished:
-            if self._streams_usage:
-                events.append(event({**head, "choices": [], "usage": self._usage()}))
+        if is_last and streams_usage:
+            events.append(event({**head, "choices": [], "usage": self._usage()}))
+        if is_last:
             events.append(b"data: [DONE]\n\n")
         return b"".join(events)
 
     def _choice(self, delta: Delta) -> dict[str, Any]:
-        return self._formatters[delta.choice].format(delta)
+        self._completion_tokens += len(delta.tokens)
+        if delta.choice == 0:
+            self._cached_tokens = delta.cached_tokens
+        fields = self._formatters[delta.choice].format(delta)
+        choice = {"index": delta.choice, **fields, "finish_reason": delta.finish_reason}
+        if self._body.return_token_ids:
+            choice["token_ids"] = delta.tokens
+            if prompt := self._unsent_prompts.pop(delta.choice, None):
+                choice["prompt_token_ids"] = prompt
+        return choice
 
-    def _usage(self) -> dict[str, int]:
-        return {
+    def _usage(self) -> dict[str, Any]:
+        usage: dict[str, Any] = {
             "prompt_tokens": self._prompt_tokens,
             "completion_tokens": self._completion_tokens,
             "total_tokens": self._prompt_tokens + self._completion_tokens,
         }
+        if isinstance(self._body, ChatBody):
+            usage["prompt_tokens_details"] = {"cached_tokens": self._cached_tokens}
+        return usage

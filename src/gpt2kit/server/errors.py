@@ -7,10 +7,11 @@ from typing import Any
 
 from starlette.responses import Response
 
-from gpt2kit.errors import ArgumentError, Error
+from gpt2kit.errors import ArgumentError, Error, MissingExtraError
+from gpt2kit.generation.prompts import PromptTooLongError
 from gpt2kit.server.encoding import json_response
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _log = logging.getLogger("gpt2kit.server")
 
 
@@ -33,11 +34,20 @@ class ApiError(Error):
 
 
 def as_api_error(error: Exception) -> ApiError:
-    """What to tell the client. A fault that is not the request's is logged, and its details stay here."""
+    """What to tell the client."""
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, PromptTooLongError):
+        return ApiError(400, str(error), code="context_length_exceeded")
+    if isinstance(error, MissingExtraError):
+        return ApiError(404, str(error), code="missing_extra")
     if isinstance(error, ArgumentError):
         return ApiError(400, str(error))
+    return server_failure(error)
+
+
+def server_failure(error: Exception) -> ApiError:
+    """For a fault that is not the request's. It is logged, and its details stay here."""
     _log.error("a request failed: %s", error, exc_info=None if isinstance(error, Error) else error)
     return ApiError(500, "the server could not finish this request: its log has the cause")
 

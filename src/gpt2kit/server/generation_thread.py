@@ -3,16 +3,18 @@
 import asyncio
 import queue
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic
 from typing import NamedTuple
 
+from gpt2kit.generation.logprobs import Logprob
+from gpt2kit.generation.options import Options
+from gpt2kit.generation.request import Output, Request
 from gpt2kit.generation.scheduler import Scheduler
-from gpt2kit.generation.sequence import Logprob, SequenceState
-from gpt2kit.generation.speculative import SpeculativeDecoder
+from gpt2kit.language_model import LanguageModel
+from gpt2kit.server.errors import ApiError, server_failure
 
 _PREFILL_CHUNK = 128  # prompt tokens in one step, so that running streams keep their pace
 # Waking the event loop and the client takes a core from the engine, so tokens are flushed in groups.
@@ -20,6 +22,7 @@ _PREFILL_CHUNK = 128  # prompt tokens in one step, so that running streams keep 
 _MIN_FLUSH_SECONDS = 0.04
 _MAX_FLUSH_SECONDS = 0.2
 _FLUSH_SECONDS_PER_STREAM = 0.008
+_MAX_UNREAD_FLUSHES = 8  # backpressure: a stream that is this far ahead of its client is paused
 
 
 class Delta(NamedTuple):
@@ -30,141 +33,202 @@ class Delta(NamedTuple):
     tokens: list[int]
     logprobs: list[Logprob]
     prompt_logprobs: list[Logprob] | None
+    cached_tokens: int
     finish_reason: str | None
 
 
-@dataclass(eq=False)
-class GenerationRequest:
-    """Each of `factories` makes one choice's sequence afresh, the same every time."""
-
-    factories: list[Callable[[], SequenceState]]
-    stream: bool  # if not, a choice has one delta, when it has finished
-    outputs: asyncio.Queue[list[Delta] | Exception] = field(default_factory=asyncio.Queue)
+_Message = list[Delta] | Exception | Callable[[], None]
 
 
-@dataclass(eq=False)
-class _Choice:
-    request: GenerationRequest
-    index: int
-    scheduler: Scheduler
-    sent: int = 0  # tokens
+class Stream:
+    """One request's deltas, on their way from the generation thread to the event loop."""
+
+    def __init__(self, request: Request, is_incremental: bool) -> None:
+        """Unless `is_incremental`, a choice has one delta, when it has finished."""
+        self.request = request
+        self.is_incremental = is_incremental
+        # A function among the deltas is called once the client has caught up with it.
+        self.inbox: asyncio.Queue[_Message] = asyncio.Queue()
+        self.unfinished = len(request.outputs)  # as far as the event loop has read
+        # The rest is the generation thread's.
+        self.tokens_sent = [0] * len(request.outputs)
+        self.finished: set[int] = set()
+
+    async def __aiter__(self) -> AsyncIterator[list[Delta]]:
+        while self.unfinished:
+            message = await self.inbox.get()
+            if isinstance(message, Exception):
+                raise message
+            if callable(message):
+                message()
+                continue
+            self.unfinished -= len([delta for delta in message if delta.finish_reason])
+            yield message
+
+    def take_delta(self, output: Output, is_due: bool) -> Delta | None:
+        """What is new in `output`. A choice's first and last tokens go at once, the others when `is_due`."""
+        start = self.tokens_sent[output.index]
+        can_send = self.is_incremental and len(output.pieces) > start and (is_due or not start)
+        if output.index in self.finished or not (output.finish_reason or can_send):
+            return None
+        self.tokens_sent[output.index] = len(output.pieces)
+        if output.finish_reason:
+            self.finished.add(output.index)
+        return Delta(
+            choice=output.index,
+            text="".join(output.pieces[start:]),
+            tokens=output.tokens[start:],
+            logprobs=output.logprobs[start:],
+            prompt_logprobs=output.prompt_logprobs,
+            cached_tokens=output.cached_tokens,
+            finish_reason=output.finish_reason,
+        )
 
 
 class GenerationThread:
-    """Runs all requests in one batch. Its methods are for the event loop."""
+    """Runs all requests in one batch. Its public methods are for the event loop."""
 
-    def __init__(self, decoder: SpeculativeDecoder) -> None:
-        self._new_scheduler = partial(Scheduler, decoder, _PREFILL_CHUNK)
+    def __init__(self, lm: LanguageModel) -> None:
+        """Runs the model too, so that no request waits for a compiler."""
+        self._new_scheduler = partial(lm.scheduler, prefill_tokens=_PREFILL_CHUNK)
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        # The rest is the thread's alone, once it has started.
+        self._thread: threading.Thread | None = None
+        # The rest is the thread's alone.
         self._scheduler = self._new_scheduler()
-        self._retries: list[Scheduler] = []
-        self._choices: dict[SequenceState, _Choice] = {}
+        self._retries: list[Scheduler] = []  # one for each request that was in a failed step
+        self._streams: dict[Request, Stream] = {}
         self._next_flush = 0.0
+        _warm_up(lm)
 
-    def warm_up(self, sequences: Iterable[SequenceState]) -> None:
-        """Runs each sequence to its end, before the thread starts."""
-        for sequence in sequences:
-            self._scheduler.add(sequence)
-            while self._scheduler:
-                self._scheduler.step()
+    @property
+    def is_alive(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
 
     @contextmanager
     def started(self) -> Iterator[None]:
         """Runs the thread until the block is left."""
         self._loop = asyncio.get_running_loop()
-        thread = threading.Thread(target=self._run, name="gpt2kit-generation", daemon=True)
-        thread.start()
+        self._thread = threading.Thread(target=self._run, name="gpt2kit-generation", daemon=True)
+        self._thread.start()
         try:
             yield
         finally:
             self._commands.put(None)
-            thread.join()
+            self._thread.join()
 
     @contextmanager
-    def running(self, request: GenerationRequest) -> Iterator[None]:
+    def running(self, request: Request, is_incremental: bool) -> Iterator[Stream]:
         """Adds the request to the batch. Leaving the block cancels whatever is left of it."""
-        self._commands.put(partial(self._add, request))
+        if not self.is_alive:
+            raise ApiError(503, "the server can no longer generate: restart it")
+        stream = Stream(request, is_incremental)
+        self._commands.put(partial(self._add, stream))
         try:
-            yield
+            yield stream
         finally:
-            self._commands.put(partial(self._cancel, request))
+            self._commands.put(partial(self._remove, stream))
 
     def _run(self) -> None:
         while True:
-            while not self._choices or not self._commands.empty():
-                if (command := self._commands.get()) is None:
-                    return
-                command()
-            self._retries = [scheduler for scheduler in self._retries if scheduler]
-            for scheduler in self._retries or [self._scheduler]:
-                try:
-                    self._flush(scheduler.step())
-                except Exception as error:
-                    self._recover(scheduler, error)
+            try:
+                while self._is_idle() or not self._commands.empty():
+                    if (command := self._commands.get()) is None:
+                        return
+                    command()
+                self._retries = [scheduler for scheduler in self._retries if scheduler.requests]
+                for scheduler in filter(None, [self._scheduler, *self._retries]):
+                    self._step(scheduler)
+            except Exception as error:
+                self._start_afresh(error)
 
-    def _add(self, request: GenerationRequest) -> None:
-        for index in range(len(request.factories)):
-            self._start(_Choice(request, index, self._scheduler))
+    def _is_idle(self) -> bool:
+        return not self._scheduler and not any(self._retries)
 
-    def _start(self, choice: _Choice) -> None:
-        sequence = choice.request.factories[choice.index]()
-        self._choices[sequence] = choice
-        choice.scheduler.add(sequence)
+    def _add(self, stream: Stream) -> None:
+        self._streams[stream.request] = stream
+        self._scheduler.add(stream.request)
 
-    def _cancel(self, request: GenerationRequest) -> None:
-        for sequence in [sequence for sequence, choice in self._choices.items() if choice.request is request]:
-            self._choices.pop(sequence).scheduler.cancel(sequence)
+    def _remove(self, stream: Stream) -> None:
+        for scheduler in (self._scheduler, *self._retries):
+            scheduler.cancel(stream.request)
+        self._streams.pop(stream.request, None)
 
-    def _recover(self, scheduler: Scheduler, error: Exception) -> None:
-        """A failed step does not say whose fault it was, so its sequences start again, each alone.
+    def _pause(self, stream: Stream, paused: bool) -> None:
+        for scheduler in (self._scheduler, *self._retries):
+            scheduler.pause(stream.request, paused)
+
+    def _send(self, stream: Stream, message: _Message) -> None:
+        self._loop.call_soon_threadsafe(stream.inbox.put_nowait, message)
+
+    def _step(self, scheduler: Scheduler) -> None:
+        try:
+            advanced = scheduler.step()
+        except Exception as error:
+            self._find_fault(scheduler, error)
+        else:
+            self._flush(advanced)
+
+    def _find_fault(self, scheduler: Scheduler, error: Exception) -> None:
+        """A failed step does not say whose fault it was, so its requests start again, each alone.
 
         They repeat themselves token for token, and only the one that fails by itself gets the error.
         """
-        suspects = list(scheduler.running or scheduler.waiting)
-        requests = {self._choices[sequence].request for sequence in suspects}
-        if len(requests) == 1:
-            (request,) = requests
-            self._cancel(request)
-            self._loop.call_soon_threadsafe(request.outputs.put_nowait, error)
-            return
-        for sequence in suspects:
-            scheduler.cancel(sequence)
-            choice = self._choices.pop(sequence)
-            choice.scheduler = self._new_scheduler()
-            self._retries.append(choice.scheduler)
-            self._start(choice)
+        suspects = [self._streams[request] for request in scheduler.running or scheduler.requests]
+        for stream in suspects:
+            self._remove(stream)
+            if len(suspects) == 1:
+                self._send(stream, error)
+                continue
+            stream.request = stream.request.restarted()
+            self._streams[stream.request] = stream
+            self._retries.append(self._new_scheduler())
+            self._retries[-1].add(stream.request)
 
-    def _flush(self, advanced: list[SequenceState]) -> None:
-        """A choice's first and last tokens go at once; the others wait until a flush is due."""
+    def _start_afresh(self, error: Exception) -> None:
+        """After a fault outside a step, no scheduler can be trusted: all their requests fail."""
+        failure = server_failure(error)
+        for stream in self._streams.values():
+            self._send(stream, failure)
+        self._streams.clear()
+        self._retries.clear()
+        self._scheduler = self._new_scheduler()
+
+    def _flush(self, advanced: list[Output]) -> None:
         is_due = monotonic() >= self._next_flush
         if is_due:
             interval = max(_MIN_FLUSH_SECONDS, _FLUSH_SECONDS_PER_STREAM * len(advanced))
             self._next_flush = monotonic() + min(interval, _MAX_FLUSH_SECONDS)
-        deltas: dict[GenerationRequest, list[Delta]] = {}
-        for sequence in advanced:
-            choice = self._choices[sequence]
-            has_unsent = choice.request.stream and len(sequence.pieces) > choice.sent
-            if sequence.finish_reason or (has_unsent and (is_due or not choice.sent)):
-                deltas.setdefault(choice.request, []).append(_delta(sequence, choice))
-                choice.sent = len(sequence.pieces)
-            if sequence.finish_reason:
-                del self._choices[sequence]
+        deltas: dict[Stream, list[Delta]] = {}
+        for output in advanced:
+            if (stream := self._streams.get(output.request)) is None:
+                continue  # another of its outputs has just failed
+            if output.error:
+                self._remove(stream)
+                self._send(stream, output.error)
+            elif delta := stream.take_delta(output, is_due):
+                deltas.setdefault(stream, []).append(delta)
         if deltas:
             self._loop.call_soon_threadsafe(_deliver, deltas)
+        for stream in deltas:
+            if stream.inbox.qsize() >= _MAX_UNREAD_FLUSHES:
+                self._pause(stream, True)
+                self._send(stream, partial(self._commands.put, partial(self._pause, stream, False)))
 
 
-def _delta(sequence: SequenceState, choice: _Choice) -> Delta:
-    return Delta(
-        choice=choice.index,
-        text="".join(sequence.pieces[choice.sent :]),
-        tokens=sequence.tokens[sequence.prompt_length + choice.sent :].tolist(),
-        logprobs=sequence.logprobs[choice.sent :],
-        prompt_logprobs=sequence.prompt_logprobs,
-        finish_reason=sequence.finish_reason,
-    )
+def _deliver(deltas: dict[Stream, list[Delta]]) -> None:
+    for stream, own in deltas.items():
+        stream.inbox.put_nowait(own)
 
 
-def _deliver(deltas: dict[GenerationRequest, list[Delta]]) -> None:
-    for request, own in deltas.items():
-        request.outputs.put_nowait(own)
+def _warm_up(lm: LanguageModel) -> None:
+    """Takes every path that compiles a kernel or touches a weight for the first time."""
+    lm.engine.draft()
+    prompt = [0, 0][: lm.config.context_length]
+    for options in (
+        Options(8, top_k=50, ignore_eos=True),
+        Options(4, top_p=0.9, logprobs=1, ignore_eos=True),
+    ):
+        scheduler = lm.scheduler()
+        scheduler.add(lm.request([prompt], options, score_prompt=bool(options.logprobs)))
+        while scheduler:
+            scheduler.step()

@@ -10,12 +10,31 @@ from gpt2kit.server.errors import ApiError
 
 @dataclass(frozen=True)
 class Limits:
+    """The server's limits. The last four need `HttpServer`: an ASGI application cannot close a connection.
+
+    Args:
+        max_body_bytes: The size of a request's body.
+        max_body_seconds: The time to send it.
+        max_choices: In one request: prompts times `n` or beams, strings in `choices`, or texts to classify.
+        max_tokens: The highest `max_tokens`.
+        max_logprobs: Log-probabilities in one answer.
+        max_queue: Choices of all unfinished requests, running or waiting.
+        max_connections: Open connections. One more closes the one that has been idle longest.
+        max_idle_seconds: How long a connection may take to send a request's headers.
+        max_unread_seconds: How long a client may leave its answer unread.
+        max_shutdown_seconds: How long the requests in flight get after SIGTERM or Ctrl-C.
+    """
+
     max_body_bytes: int = 2**20
-    max_body_seconds: int = 30  # so that a stalled upload cannot hold up a shutdown
-    max_choices: int = 128  # in one request: prompts times n, or texts to classify
+    max_body_seconds: int = 30
+    max_choices: int = 128
     max_tokens: int = 4096
-    max_logprobs: int = 1_000_000  # numbers in one answer
-    max_queue: int = 512  # choices of all unfinished requests, running or waiting
+    max_logprobs: int = 1_000_000
+    max_queue: int = 512
+    max_connections: int = 800
+    max_idle_seconds: int = 10
+    max_unread_seconds: int = 15
+    max_shutdown_seconds: int = 20
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():

@@ -1,19 +1,13 @@
-"""The socket, and uvicorn on it."""
+"""The listening socket."""
 
 import errno
-import gc
-import signal
 import socket
 from ipaddress import ip_address
-from typing import Any
-
-import uvicorn
-from starlette.types import ASGIApp
 
 from gpt2kit.errors import ArgumentError, check_integer
 from gpt2kit.server.access import KEY_VARIABLE, Access
 
-_BACKLOG = 2048
+BACKLOG = 2048
 
 
 def listen(host: str, port: int, access: Access) -> socket.socket:
@@ -27,15 +21,13 @@ def listen(host: str, port: int, access: Access) -> socket.socket:
     if not ip_address(address[0]).is_loopback and not access.api_key:
         raise ArgumentError(f"other machines can reach {host}, so it needs an API key: set {KEY_VARIABLE}")
     try:
-        listener = socket.create_server(address, family=family, backlog=_BACKLOG)
+        listener = socket.create_server(address, family=family, backlog=BACKLOG)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise ArgumentError(f"port {port} is in use: choose another with --port") from None
         reason = error.strerror.partition(" (")[0] if error.strerror else error
         message = f"cannot listen on {host} port {port} ({reason}): check --host and --port"
         raise ArgumentError(message) from None
-    # Connections inherit this. asyncio sets it only on sockets of its own making.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
 
@@ -44,19 +36,3 @@ def url_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-
-
-def http_server(app: ASGIApp) -> uvicorn.Server:
-    quiet: dict[str, Any] = {"log_level": "warning", "access_log": False}  # a URL can hold a prompt
-    config = uvicorn.Config(app, lifespan="on", ws="none", server_header=False, backlog=_BACKLOG, **quiet)
-    return uvicorn.Server(config)
-
-
-def main_thread_server(app: ASGIApp) -> uvicorn.Server:
-    """A server for the main thread. On SIGTERM it finishes the requests in flight, and `run` returns."""
-    server = http_server(app)
-    # uvicorn raises the signal again once it has shut down, which would end the process as a failure.
-    signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
-    gc.freeze()  # so that no collection stalls the streams to walk through the libraries' objects
-    gc.set_threshold(2000)  # Python 3.13's own; the command line raised it for a quick start
-    return server

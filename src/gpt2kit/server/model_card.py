@@ -4,13 +4,16 @@ import os
 import time
 from pathlib import Path
 
-from gpt2kit.checkpoints import Checkpoint
 from gpt2kit.checkpoints.sources import REPOSITORIES
+from gpt2kit.classifier import Classifier
+from gpt2kit.language_model import LanguageModel
 from gpt2kit.server.errors import ApiError, quoted
+from gpt2kit.server.limits import Limits
 
 
 class ModelCard:
-    def __init__(self, checkpoint: Checkpoint, name: str | None = None) -> None:
+    def __init__(self, model: LanguageModel | Classifier, name: str | None, limits: Limits) -> None:
+        checkpoint = model.checkpoint
         source = checkpoint.name
         path = Path(os.path.abspath(os.path.expanduser(source)))  # noqa: PTH100, PTH111 (links keep their names)
         is_path = os.path.exists(path) or os.path.exists(f"{path}.index")  # noqa: PTH110 (never raises)
@@ -27,9 +30,15 @@ class ModelCard:
             "object": "model",
             "created": int(time.time()),
             "owned_by": "gpt2kit",
-            "task": "classify" if checkpoint.config.n_labels else task,
+            "task": "classify" if isinstance(model, Classifier) else task,
             "context_length": checkpoint.config.context_length,
+            "max_tokens": limits.max_tokens,
+            "fingerprint": checkpoint.fingerprint,
+            "eos_token_ids": checkpoint.eos_ids,
+            "has_chat_template": isinstance(model, LanguageModel)
+            and bool(checkpoint.chat_template or checkpoint.template),
             "labels": checkpoint.labels,
+            "problem_type": model.problem_type if isinstance(model, Classifier) else None,
         }
 
     def check(self, name: str) -> None:

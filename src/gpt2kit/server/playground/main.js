@@ -1,182 +1,193 @@
-import * as api from "./api.js";
-import { TokenView, element, label, percent, tokensOf } from "./tokens.js";
+// Connects events to actions, and the state to the page. Focus and scrolling are managed here.
 
-const ALTERNATIVES = 8;
-const $ = (id) => document.getElementById(id);
-const FIRST_NOTE = $("choices-note").textContent;
+import * as actions from "./actions.js";
+import { $, all } from "./dom.js";
+import { render } from "./render.js";
+import { history, save, state, subscribe, tokenAt, update } from "./state.js";
+import { layout, spanOf } from "./text.js";
 
-let task = "text";
-let text = null; // what is shown: {echo, promptIds, tokens}
-let running = null; // the AbortController of the request under way
-const earlier = []; // what Undo goes back to
+const POLL_MILLISECONDS = 3000;
+const narrow = matchMedia("(width < 52rem)"); // where the panel is a sheet over the page
 
-const view = new TokenView($("tokens"), showAlternatives, () => $("ranking").querySelector("button")?.focus());
+// Buttons
 
-function show(next) {
-  text = next;
-  $("echo").textContent = text.echo;
-  view.show(text.tokens);
+function isEnabled(button) {
+  return button.getAttribute("aria-disabled") !== "true";
 }
 
-function replace(next) {
-  if (text?.tokens.length) earlier.push(text);
-  show(next);
-}
-
-function rankingRow(tag, name, probability, isChosen) {
-  const row = element(tag, isChosen ? "rank chosen" : "rank");
-  row.append(element("span", "name", name), element("span", "share", percent(probability)));
-  row.style.setProperty("--share", `${100 * probability}%`);
-  if (isChosen) row.setAttribute("aria-current", "true");
-  const item = element("li", "");
-  item.append(row);
-  return item;
-}
-
-function showAlternatives(index) {
-  const token = text?.tokens[index];
-  $("choices-note").textContent = token ? "Choose one to go on from there." : FIRST_NOTE;
-  const rows = (token?.alternatives ?? []).map((other) => {
-    const item = rankingRow("button", label(other.name), Math.exp(other.logprob), other.id === token.id);
-    item.firstChild.addEventListener("click", () => {
-      if (goOn([...text.tokens.slice(0, index), { ...token, ...other }])) view.focus(index);
-    });
-    return item;
-  });
-  $("ranking").replaceChildren(...rows);
-}
-
-function updateButtons() {
-  const focused = document.activeElement;
-  $("stop").disabled = !running;
-  $("more").disabled = !text?.tokens.length;
-  $("undo").disabled = !earlier.length;
-  if (focused.disabled) $("generate").focus();
-}
-
-// One request at a time: a new one ends the last.
-async function run(work) {
-  running?.abort();
-  const own = (running = new AbortController());
-  $("error").textContent = "";
-  $("status").textContent = "Working…";
-  updateButtons();
-  const status = await work(own.signal).catch((error) => {
-    if (own.signal.aborted) return "Stopped.";
-    report(error);
-    return "";
-  });
-  if (running !== own) return;
-  running = null;
-  $("status").textContent = status;
-  updateButtons();
-}
-
-function report(error) {
-  if (error.status === 401) {
-    $("unlock").hidden = false;
-    $("key").focus();
-    $("error").textContent = $("key").value && "That is not this server's key.";
-  } else {
-    $("error").textContent = error.message;
-  }
-}
-
-function generate(fields) {
-  const settings = [...new FormData($("request"))].filter(([, value]) => value !== "");
-  const body = {
-    ...Object.fromEntries(settings.map(([name, value]) => [name, Number(value)])),
-    ...fields,
-    logprobs: ALTERNATIVES,
-    return_token_ids: true,
-  };
-  return run(async (signal) => {
-    const [started, before] = [performance.now(), text.tokens.length];
-    let ending = "";
-    for await (const choice of api.complete(body, signal)) {
-      signal.throwIfAborted();
-      const tokens = tokensOf(choice.logprobs);
-      text.promptIds ??= choice.prompt_token_ids;
-      text.tokens.push(...tokens);
-      view.append(tokens);
-      if (choice.finish_reason === "stop") ending = " The model ended the text.";
-    }
-    const [count, seconds] = [text.tokens.length - before, (performance.now() - started) / 1000];
-    return `${count} ${count === 1 ? "token" : "tokens"} in ${seconds.toFixed(2)} s.${ending}`;
+// Handles clicks on whatever matches `selector`, now or later.
+function onClick(selector, action) {
+  document.addEventListener("click", (event) => {
+    const target = event.target.closest(selector);
+    if (target && isEnabled(target)) action(target, event);
   });
 }
 
-// By id, because the same text can be tokenised in other ways.
-function goOn(tokens) {
-  if (!$("request").reportValidity()) return false;
-  replace({ ...text, tokens });
-  generate({ prompt: [...text.promptIds, ...tokens.map(({ id }) => id)], truncate: true });
-  return true;
-}
-
-function classify(input) {
-  return run(async (signal) => {
-    $("ranking").replaceChildren();
-    const { label: best, probabilities } = await api.classify(input, signal);
-    const ranked = Object.entries(probabilities).sort((a, b) => b[1] - a[1]);
-    $("ranking").replaceChildren(...ranked.map(([name, share]) => rankingRow("div", name, share, name === best)));
-    return `Labelled ${best}.`;
+// For buttons that make a new text: a double click counts once.
+function onRequest(selector, action) {
+  onClick(selector, (target, event) => {
+    if (event.detail === 2) return;
+    isFollowing = true;
+    action(target);
   });
 }
 
-async function connect() {
-  const model = await api.model();
-  task = document.body.dataset.task = model.task;
-  $("model").textContent = `${model.id} · ${model.context_length.toLocaleString("en")}-token window`;
-  $("error").textContent = "";
-  $("unlock").hidden = true;
-  $("generate").disabled = false;
-  $("instruct").hidden = task !== "instruct";
-  if (task !== "text") {
-    $("prompt-label").textContent = task === "instruct" ? "Instruction" : "Text";
-    if ($("prompt").value === $("prompt").defaultValue) $("prompt").value = "";
-  }
-  if (task === "classify") {
-    $("generate").textContent = "Classify";
-    $("choices-title").textContent = "Labels";
-  }
-  $("prompt").focus();
-}
-
-$("request").addEventListener("submit", (event) => {
-  event.preventDefault();
-  const prompt = $("prompt").value;
-  if (task === "classify") return classify(prompt);
-  const isInstruction = task === "instruct" && !$("raw").checked;
-  replace({ echo: isInstruction ? "" : prompt, promptIds: null, tokens: [] });
-  generate(isInstruction ? { prompt, input: $("input").value } : { prompt, raw: true });
+onRequest("#generate", actions.submit);
+onRequest("#more", actions.goOn);
+onRequest("#score", actions.score);
+onRequest("#new-chat", actions.newChat);
+onRequest("#alternatives button", (button) => {
+  isFollowing = false; // the place of the branch is what matters
+  spanOf(state.picked).focus();
+  actions.choose(tokenAt(state.picked).alternatives[all("#alternatives button").indexOf(button)]);
 });
-$("request").addEventListener("invalid", () => ($("sampling").open = true), true);
-$("stop").addEventListener("click", () => running?.abort());
-$("more").addEventListener("click", () => goOn([...text.tokens]));
-$("undo").addEventListener("click", () => {
-  running?.abort();
-  show(earlier.pop());
-  $("status").textContent = "";
-  updateButtons();
+onClick("#stop", actions.stop);
+onClick("#undo", actions.undo);
+onClick("#redo", actions.redo);
+onClick("#copy", actions.copy);
+onClick("#reuse-seed", () => actions.setFields({ seed: String(history().text.seed) }));
+onClick("[data-mode]", ({ dataset }) => actions.setMode(dataset.mode));
+onClick("[data-panel]", ({ dataset }) => {
+  update({ panel: dataset.panel });
+  if (state.picked !== null) pick(state.picked);
 });
+onClick(".head", ({ dataset }) => actions.setFields({ layer: dataset.layer, head: dataset.head }));
+
+document.addEventListener("input", ({ target }) => {
+  if (target.name)
+    actions.setFields({ [target.name]: target.type === "checkbox" ? target.checked : target.value });
+});
+$("request").addEventListener("submit", (event) => event.preventDefault());
 $("unlock").addEventListener("submit", (event) => {
   event.preventDefault();
-  api.useKey($("key").value);
-  connect().catch(report);
-});
-$("ranking").addEventListener("keydown", (event) => {
-  const item = event.target.closest("li");
-  if (event.key === "ArrowDown") item.nextSibling?.firstChild.focus();
-  else if (event.key === "ArrowUp") item.previousSibling?.firstChild.focus();
-  else if (event.key === "Escape") view.focus(view.picked);
-  else return;
-  event.preventDefault();
-});
-document.addEventListener("keydown", (event) => {
-  if (event.key === "Escape" && !event.defaultPrevented) running?.abort();
-  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) $("generate").click();
+  actions.unlock($("key").value).then(focusFirstBox);
 });
 
-$("sampling").open = matchMedia("(min-width: 46rem)").matches;
-connect().catch(report);
+// Picking a token. The text is one stop for the Tab key, and the arrow keys move within it.
+
+function pick(index) {
+  isFollowing = false;
+  update({ picked: index });
+  spanOf(index)?.scrollIntoView({ block: "nearest" });
+}
+
+function close() {
+  if ($("panel").contains(document.activeElement)) spanOf(state.picked)?.focus();
+  update({ picked: null });
+}
+
+// Before the other handlers, which may replace what was clicked.
+document.addEventListener(
+  "click",
+  ({ target }) => {
+    if (narrow.matches && state.picked !== null && !target.closest("#panel, .token")) close();
+  },
+  true,
+);
+onClick(".token", ({ dataset }) => pick(Number(dataset.first)));
+onClick("#parts button", ({ dataset }) => pick(Number(dataset.index)));
+onClick("#close", close);
+
+$("output").addEventListener("keyup", ({ key, target }) => {
+  if (key === "Tab" && state.picked === null) pick(Number(target.dataset.first));
+});
+$("output").addEventListener("keydown", (event) => {
+  if (event.ctrlKey || event.metaKey || event.altKey) return;
+  const { shown, start } = layout();
+  const here = state.picked ?? Number(event.target.dataset.first);
+  const forward = $("output").matches(":dir(rtl)") ? -1 : 1;
+  const next = {
+    ArrowLeft: here - forward,
+    ArrowRight: here + forward,
+    Home: start,
+    End: start + shown.length - 1,
+  }[event.key];
+  if (event.key === "Enter" || event.key === " ") {
+    pick(here);
+    document.querySelector("#alternatives button, #inside:not([hidden]) select")?.focus();
+  } else if (next === undefined) {
+    return;
+  } else if (spanOf(next)) {
+    pick(next);
+    spanOf(next)?.focus();
+  }
+  event.preventDefault();
+});
+$("alternatives").addEventListener("keydown", (event) => {
+  const side = { ArrowDown: "nextSibling", ArrowUp: "previousSibling" }[event.key];
+  if (!side) return;
+  event.target.closest("li")[side]?.firstChild.focus();
+  event.preventDefault();
+});
+
+document.addEventListener("keydown", (event) => {
+  if (event.isComposing) return; // Enter and Esc belong to the input method
+  if (event.key === "Escape") {
+    if (!$("panel").contains(event.target)) actions.stop();
+    close();
+  }
+  const isInOneLineBox = event.target.matches("#message, fieldset input") && !event.shiftKey;
+  if (event.key === "Enter" && (event.ctrlKey || event.metaKey || isInOneLineBox)) {
+    event.preventDefault();
+    if (!event.repeat) $("generate").click();
+  }
+});
+
+// Following a stream, until the reader scrolls up from it.
+
+let isFollowing = false;
+let scrolled = { top: 0, height: 0 };
+
+function endOfText() {
+  return state.mode === "chat" ? $("request") : document.querySelector(".facts");
+}
+
+addEventListener("scroll", () => {
+  const height = document.documentElement.scrollHeight;
+  // A page that gets shorter scrolls up too.
+  if (scrollY < scrolled.top && height >= scrolled.height) isFollowing = false;
+  if (state.isRunning && scrollY > scrolled.top && scrollY + innerHeight >= height - 1) isFollowing = true;
+  scrolled = { top: scrollY, height };
+});
+
+let followed = null;
+
+function follow() {
+  const tokens = history().text?.tokens;
+  if (isFollowing && state.isRunning && tokens !== followed) endOfText().scrollIntoView({ block: "nearest" });
+  followed = tokens;
+}
+
+// Starting
+
+function focusFirstBox() {
+  if (state.connection === "locked") $("key").focus();
+  else $(state.mode === "chat" ? "message" : "prompt").focus({ preventScroll: true });
+}
+
+let saving = null;
+
+function saveSoon() {
+  clearTimeout(saving);
+  saving = setTimeout(save, 1000);
+}
+
+function poll() {
+  if (!document.hidden && !state.isRunning && state.connection !== "locked")
+    actions.connect().catch(() => {});
+}
+
+subscribe(render);
+subscribe(follow);
+subscribe(actions.fetchWhatIsMissing);
+subscribe(saveSoon);
+addEventListener("pagehide", () => {
+  actions.stop();
+  save();
+});
+addEventListener("resize", render);
+document.addEventListener("visibilitychange", poll);
+setInterval(poll, POLL_MILLISECONDS);
+
+render();
+actions.unlock("").then(focusFirstBox);

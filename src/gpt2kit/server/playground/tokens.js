@@ -1,92 +1,76 @@
-// Tokens on the page. The model's text is only ever set as `textContent`, so it stays text.
-// A token is {id, name, logprob, alternatives}; its alternatives are {id, name, logprob}, likeliest first.
+// From tokens to what people read. Nothing here touches the page or the state.
 
 const PART_OF_A_CHARACTER = /^bytes:((?:\\x[0-9a-f]{2})+)$/;
+const encoder = new TextEncoder();
+const segmenter = new Intl.Segmenter();
 
-export function tokensOf({ tokens, token_logprobs, top_logprobs, top_token_ids }) {
-  return tokens.map((name, i) => ({
-    id: top_token_ids[i][name],
-    name,
-    logprob: token_logprobs[i],
-    alternatives: Object.entries(top_logprobs[i])
-      .map(([name, logprob]) => ({ id: top_token_ids[i][name], name, logprob }))
-      .sort((a, b) => b.logprob - a.logprob),
-  }));
-}
-
-function bytesOf(name) {
+function bytesOf({ name, isEnd }) {
   const part = PART_OF_A_CHARACTER.exec(name);
-  if (!part) return new TextEncoder().encode(name);
+  if (!part) return encoder.encode(isEnd ? "" : name);
   return Uint8Array.from(part[1].split("\\x").slice(1), (hex) => parseInt(hex, 16));
 }
 
+// The exact text. A token that ends it is no part of it.
+export function textOf(tokens) {
+  const bytes = Uint8Array.from(tokens.flatMap((token) => [...bytesOf(token)]));
+  return new TextDecoder("utf-8", { ignoreBOM: true }).decode(bytes);
+}
+
+// Groups tokens into clusters {text, first, count}, so that no grapheme is split: 👍🏽 is one, of several tokens.
+// A grapheme goes with the token in which it starts, and a token that starts none joins the cluster before it.
+export function clustersOf(tokens) {
+  const decoder = new TextDecoder("utf-8", { ignoreBOM: true });
+  const owners = []; // for each UTF-16 unit of the text, the token in which its character starts
+  let text = "";
+  let unfinishedSince = null; // the token that began a character which is not yet whole
+  tokens.forEach((token, index) => {
+    const bytes = bytesOf(token);
+    for (const byte of bytes) {
+      const decoded = decoder.decode(Uint8Array.of(byte), { stream: true });
+      unfinishedSince ??= index;
+      text += decoded;
+      while (owners.length < text.length) owners.push(unfinishedSince);
+      if (decoded) unfinishedSince = null;
+    }
+  });
+  text += decoder.decode();
+  while (owners.length < text.length) owners.push(unfinishedSince);
+
+  const pieces = tokens.map(() => "");
+  for (const { segment, index } of segmenter.segment(text)) pieces[owners[index]] += segment;
+  const clusters = [];
+  pieces.forEach((piece, index) => {
+    if (piece || !index || tokens[index].isEnd) clusters.push({ text: piece, first: index, count: 1 });
+    else clusters.at(-1).count += 1;
+  });
+  return clusters;
+}
+
+// A token's name with every character visible.
 export function label(name) {
-  return (PART_OF_A_CHARACTER.exec(name)?.[1] ?? JSON.stringify(name).slice(1, -1).replace(/\\(["\\])/g, "$1"))
-    .replaceAll(" ", "␣");
+  const escaped = JSON.stringify(name)
+    .slice(1, -1)
+    .replace(/\\(["\\])/g, "$1");
+  const visible = escaped.replace(
+    /\p{Cf}|\ufe0f/gu,
+    (char) => `\\u${char.codePointAt(0).toString(16).padStart(4, "0")}`,
+  );
+  return PART_OF_A_CHARACTER.exec(name)?.[1] ?? visible.replaceAll(" ", "␣");
 }
 
 export function percent(probability) {
   return probability < 0.0001 ? "<0.01%" : `${(100 * probability).toFixed(probability < 0.01 ? 2 : 1)}%`;
 }
 
-export function element(tag, className, text = "") {
-  return Object.assign(document.createElement(tag), { className, textContent: text });
+export function plural(count, noun) {
+  return `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 }
 
-// The row of coloured tokens. It is one stop for the Tab key; the arrow keys move within it.
-export class TokenView {
-  #root;
-  #onPick;
-  #decoder;
-  picked = -1;
+export function surprisal(logprob) {
+  return -logprob / Math.LN2; // in bits
+}
 
-  constructor(root, onPick, onEnter) {
-    this.#root = root;
-    this.#onPick = onPick;
-    root.addEventListener("focusin", ({ target }) => this.pick([...root.children].indexOf(target)));
-    root.addEventListener("keydown", (event) => {
-      const last = root.children.length - 1;
-      const next = { ArrowLeft: this.picked - 1, ArrowRight: this.picked + 1, Home: 0, End: last }[event.key];
-      if (event.ctrlKey || event.metaKey || event.altKey) return;
-      if (next !== undefined) this.focus(next);
-      else if (event.key === "Enter" || event.key === " ") onEnter();
-      else return;
-      event.preventDefault();
-    });
-  }
-
-  show(tokens) {
-    this.#root.replaceChildren();
-    this.#decoder = new TextDecoder("utf-8", { ignoreBOM: true });
-    this.pick(-1);
-    this.append(tokens);
-  }
-
-  append(tokens) {
-    for (const { name, logprob } of tokens) {
-      // A character that takes several tokens appears with the last of them.
-      const text = this.#decoder.decode(bytesOf(name), { stream: true });
-      const span = element("span", text.includes("\n") ? "token line" : "token", text);
-      const probability = Math.exp(logprob);
-      span.tabIndex = this.#root.children.length ? -1 : 0;
-      span.title = percent(probability);
-      span.setAttribute("role", "button");
-      span.setAttribute("aria-label", `${name.trim() || label(name)}, ${span.title}`);
-      span.style.setProperty("--likely", `${Math.round(100 * probability ** 0.4)}%`);
-      this.#root.append(span);
-    }
-  }
-
-  focus(index) {
-    this.#root.children[index]?.focus();
-  }
-
-  pick(index) {
-    this.picked = index;
-    [...this.#root.children].forEach((span, i) => {
-      span.classList.toggle("picked", i === index);
-      span.tabIndex = i === Math.max(index, 0) ? 0 : -1;
-    });
-    this.#onPick(index);
-  }
+export function perplexity(tokens) {
+  const scored = tokens.filter(({ logprob }) => logprob !== null);
+  return Math.exp(-scored.reduce((sum, { logprob }) => sum + logprob, 0) / scored.length);
 }
