@@ -29,9 +29,8 @@ if TYPE_CHECKING:
     from torch import nn
 
     from gpt2kit.generation.chat import Message
-    from gpt2kit.scoring import Score, ScoreOptions
+    from gpt2kit.scoring import Score, ScoreOptions, Scorer, Text
 
-Texts = str | Iterable[str]
 
 _LOGITS_AT_ONCE = 128
 
@@ -295,20 +294,28 @@ class LanguageModel(Reloadable):
         return logits
 
     @overload
-    def score(  # type: ignore[overload-overlap]
-        self, text: str, context: str = ..., stride: int | None = ..., **options: "Unpack[ScoreOptions]"
+    def score(
+        self, text: "Text", context: "Text" = ..., stride: int | None = ..., **options: "Unpack[ScoreOptions]"
     ) -> "Score": ...
     @overload
     def score(
-        self, text: Texts, context: Texts = ..., stride: int | None = ..., **options: "Unpack[ScoreOptions]"
+        self,
+        text: "Iterable[Text]",
+        context: "Text | Iterable[Text]" = ...,
+        stride: int | None = ...,
+        **options: "Unpack[ScoreOptions]",
     ) -> "list[Score]": ...
     def score(
-        self, text: Texts, context: Texts = "", stride: int | None = None, **options: "Unpack[ScoreOptions]"
+        self,
+        text: "Text | Iterable[Text]",
+        context: "Text | Iterable[Text]" = "",
+        stride: int | None = None,
+        **options: "Unpack[ScoreOptions]",
     ) -> "Score | list[Score]":
         """Measure how likely the model finds a text of any length.
 
         Args:
-            text: A text, or a list of texts to score together.
+            text: A string or token ids, or a list of those to score together.
             context: What comes before the text and is not scored: one for all the texts, or a list.
                 Without one, the text's first token is given and not scored.
             stride: Tokens between the starts of windows, for a long text. Default: the whole window.
@@ -319,11 +326,16 @@ class LanguageModel(Reloadable):
         Returns:
             A `Score`, or a list of them for a list of texts.
         """
-        from gpt2kit.scoring import score
-
-        return score(self.engine, self.tokenizer, text, context=context, stride=stride, **options)
+        return self.scorer.score(text, context, stride, **options)
 
     # What the methods above are made of, for the commands and the server.
+
+    @property
+    def scorer(self) -> "Scorer":
+        """What `score` runs on. It is imported only now, so that generating starts sooner."""
+        from gpt2kit.scoring import Scorer
+
+        return Scorer(self.checkpoint, self.prefix_cache)
 
     def request(self, prompts: Iterable[Prompt], options: Options, score_prompt: bool = False) -> Request:
         """Checked prompts, ready for `complete`, `follow` or a scheduler."""

@@ -13,3 +13,14 @@ def oracle(tiny_folder):
     from transformers import GPT2LMHeadModel
 
     return GPT2LMHeadModel.from_pretrained(tiny_folder).eval()
+
+
+@pytest.fixture
+def run(cli, tiny_folder, tmp_path):
+    """Saves a file and runs a command on it."""
+
+    def run(verb, name, content, *options, model=tiny_folder):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return cli(verb, tmp_path / name, "-m", model, "--device", "cpu", *options)
+
+    return run

@@ -5,23 +5,17 @@ import math
 import re
 import sys
 
+import numpy as np
+import pandas as pd
 import pytest
-from support import oracle_logits
+from support import oracle_logits, save_tiny_model
 
-from gpt2kit.cli import progress
+import gpt2kit
 
 EOT = "<|endoftext|>"
 STORY = "The café\u2019s owner said no.\n\nIt was a long day.\n"
 TABLE = 'item,sentence,bits\n=a,"Well, =1+1 café",x\nb,,y\nc,Go,z\n'
-
-
-@pytest.fixture
-def run(cli, tiny_folder, tmp_path):
-    def run(verb, name, text, *options, encoding="utf-8"):
-        (tmp_path / name).write_bytes(text.encode(encoding))
-        return cli(verb, tmp_path / name, "-m", tiny_folder, "--device", "cpu", *options)
-
-    return run
+WORDS = "word\tzone\titem\nThe\t1\t1\nkettle\t2\t1\nboiled.\t3\t1\nGo\t1\t2\n"
 
 
 def csv_rows(text):
@@ -41,9 +35,12 @@ def test_the_summary_names_its_units(run, lm):
     assert f"bits per byte         {score.bits_per_byte:.4f}" in out
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
-def test_a_windows_file_scores_as_its_clean_copy(run, lm, encoding):
-    [result] = json_rows(run("score", "a.txt", STORY.replace("\n", "\r\n"), "--json", encoding=encoding)[1])
+@pytest.mark.parametrize(
+    ("encoding", "options"), [("utf-8-sig", ()), ("utf-16", ()), ("cp1252", ("--encoding", "windows-1252"))]
+)
+def test_a_windows_file_scores_as_its_clean_copy(run, lm, encoding, options):
+    content = STORY.replace("\n", "\r\n").encode(encoding)
+    [result] = json_rows(run("score", "a.txt", content, "--json", *options)[1])
     score = lm.score(STORY)
     assert (result["tokens"], result["logprobs"]) == (score.tokens, score.logprobs)
     assert result["perplexity"] == score.perplexity
@@ -52,8 +49,9 @@ def test_a_windows_file_scores_as_its_clean_copy(run, lm, encoding):
 def test_words_of_a_table(run, lm):
     options = ("score", "a.csv", TABLE, "--text-column", "Sentence", "--words")
     status, out, err = run(*options)
-    assert (status, err) == (0, "Not scored (no text): line 3\n")
-    assert out.splitlines()[0] == "row,item,input_bits,position,text,start,end,bits,plain_bits"
+    assert status == 0
+    assert err.endswith("left out 1 row with an empty 'sentence' (line 3)\n")
+    assert out.startswith("row,item,input_bits,position,text,start,end,bits,plain_bits,entropy_bits,")
     assert [list(row.values())[:5] for row in csv_rows(out)] == [
         ["1", "'=a", "x", "1", "Well,"],
         ["1", "'=a", "x", "2", "'=1+1"],
@@ -74,6 +72,89 @@ def test_a_row_for_each_row(run, lm):
         ("3", "Go", "1"),
     ]
     assert float(rows[2]["perplexity"]) == pytest.approx(lm.score("Go", EOT).perplexity)
+
+
+def test_a_workbook_scores_as_its_export(run):
+    book = io.BytesIO()
+    pd.read_csv(io.StringIO(WORDS), sep="\t").to_excel(book, index=False)
+    options = ("--text-column", "word", "--group-by", "item")
+    result = run("score", "a.xlsx", book.getvalue(), *options)
+    assert result == run("score", "a.tsv", WORDS, *options)
+    assert len(csv_rows(result[1])) == 4
+
+
+def test_grouped_rows_have_the_figures_of_the_joined_text(run, lm):
+    regions = ["The café\u2019s", "owl 🦉", "", "blinked,", "twice over."]
+    stories = {"a": regions * 10, "b": regions[3:]}
+    table = "story,text\n" + "".join(f'{name},"{part}"\n' for name in stories for part in stories[name])
+    wholes = [lm.score(" ".join(filter(None, parts)), EOT, stride=20) for parts in stories.values()]
+    assert wholes[0].n_tokens > 2 * 64
+    words = [word for whole in wholes for word in whole.words]
+    options = ("score", "a.csv", table, "--group-by", "story", "--stride", 20, "--json")
+
+    by_word = json_rows(run(*options, "--words")[1])
+    for field in ("text", "bits", "plain_bits", "entropy_bits"):
+        assert [row[field] for row in by_word] == [getattr(word, field) for word in words]
+    places = [(row["row"], row["position"], row["start"]) for row in by_word[:5]]
+    assert places == [(1, 1, 0), (1, 2, 4), (2, 1, 0), (2, 2, 4), (4, 1, 0)]
+
+    by_row = json_rows(run(*options)[1])
+    assert [row["row"] for row in by_row] == list(range(1, 53))
+    assert [x for row in by_row for x in row["logprobs"] or []] == wholes[0].logprobs + wholes[1].logprobs
+    assert by_row[1]["bits"] == pytest.approx(words[2].bits + words[3].bits)
+    assert by_row[1]["entropy_bits"] == words[2].entropy_bits
+    assert by_row[2]["bits"] is None
+
+
+def test_groups_are_consecutive_and_may_have_several_columns(run, lm):
+    table = "text,item,condition\nA,1,x\nb,1,x\nC,1,y\nd,1,y\nE,1,x\nf,1,x\n"
+    _, out, err = run("score", "a.csv", table, "--group-by", "item", "--group-by", "condition", "--json")
+    words = [word for score in lm.score(["A b", "C d", "E f"], EOT) for word in score.words]
+    assert [row["bits"] for row in json_rows(out)] == [word.bits for word in words]
+    assert "only consecutive rows are joined" in err
+    assert "(line 6)" in err
+
+
+def test_words_may_stand_alone(run, lm):
+    rows = json_rows(run("score", "a.tsv", WORDS, "--text-column", "word", "--standalone", "--json")[1])
+    assert rows[1]["logprobs"] == lm.score("kettle", EOT).logprobs
+    assert run("score", "a.csv", "text\n今天水很清\n水很清今天\n很清今天水\n")[0] == 0
+
+
+def test_a_cell_follows_its_context_after_a_space(run, lm):
+    table = "frame,target\nThe kettle is on the ,stove\nThe kettle is on the,hot stove\n,Stove\n"
+    rows = json_rows(run("score", "a.csv", table, "--context-column", "frame", "--json")[1])
+    wholes = lm.score(["The kettle is on the stove", "The kettle is on the hot stove", "Stove"], EOT)
+    targets = [wholes[0].words[5:], wholes[1].words[5:], wholes[2].words]
+    assert [row["bits"] for row in rows] == pytest.approx([sum(w.bits for w in own) for own in targets])
+    [row] = json_rows(
+        run("score", "a.csv", "text\nstove\n", "--context", "The kettle is on the", "--json")[1]
+    )
+    assert row["logprobs"] == rows[0]["logprobs"]
+
+
+def test_token_files_and_several_models(run, lm, tiny_folder, tmp_path):
+    ids = np.array(lm.tokenizer.encode(STORY * 8), np.uint16)
+    other = save_tiny_model(tmp_path / "other", seed=1)
+    results = json_rows(run("score", "val.bin", ids.tobytes(), "-m", other, "--json")[1])
+    losses = [lm.score(STORY * 8).loss, gpt2kit.load(other, device="cpu").score(ids).loss]
+    assert [(row["model"], row["loss"]) for row in results] == [
+        (str(tiny_folder), losses[0]),
+        (str(other), losses[1]),
+    ]
+    summary = run("score", "val.bin", ids.tobytes(), "-m", other)[1]
+    assert f"{other}\nscored" in summary
+    assert f"loss                  {losses[1]:.4f} nats per token" in summary
+    rows = csv_rows(run("score", "a.csv", "text\nOne two\n", "-m", other)[1])
+    assert [row["model"] for row in rows] == [str(tiny_folder), str(other)]
+
+
+def test_a_sentence_in_place_of_a_file(cli, lm, tiny_folder):
+    status, _, err = cli("score", "The kettle is warm.")
+    assert status == 1
+    assert "--text" in err
+    out = cli("score", "--text", "The kettle is warm.", "-m", tiny_folder, "--device", "cpu", "--json")[1]
+    assert json.loads(out)["logprobs"] == lm.score("The kettle is warm.").logprobs
 
 
 def test_lines_keep_their_numbers(run):
@@ -110,12 +191,18 @@ def test_tokens_at_a_terminal_are_coloured_and_cannot_control_it(run, monkeypatc
         (("score", "a.txt", " \n\n"), "nothing to score"),
         (("score", "a.txt", "Hello"), "one token"),
         (("score", "a.csv", TABLE, "--text-column", "sentence", "--stride", 65), "from 1 to 64"),
-        (("score", "a.csv", TABLE), "its columns are 'item', 'sentence', 'bits': pass one as --text-column"),
+        (("score", "a.csv", TABLE), "pass --header or --no-header, or a name from it as --text-column"),
+        (("score", "a.csv", TABLE, "--header"), "'item', 'sentence', 'bits': pass one as --text-column"),
+        (("score", "a.txt", STORY.encode("cp1252")), "line 1: this is not UTF-8"),
+        (("score", "a.tsv", WORDS, "--text-column", "word"), "pass --group-by"),
+        (("score", "a.tsv", WORDS, "--text-column", "word", "--group-by", "zone"), "one word in each group"),
+        (("score", "a.csv", "text,n\nA b,1\nc,\n", "--group-by", "n"), "line 3: 'n' is missing"),
+        (("score", "a.csv", "text,n,c\na,1,x\nb,1,y", "--group-by", "n", "--context-column", "c"), "line 3"),
+        (("score", "a.txt", STORY, "--lines", "--group-by", "n"), "choose one"),
+        (("score", "a.bin", b"\xff" * 8), "token id 65535 is outside"),
         (("score", "a.csv", TABLE, "--text-column", "body"), "no column 'body'"),
-        (("score", "a.csv", TABLE, "--context", "x"), "each on its own"),
         (("score", "a.jsonl", '{"text": "a"}\n{"text": ["b"]}'), "line 2"),
         (("lambada", "a.jsonl", '{"text": "a b"}\n\n{"text": \n'), "line 3: this is not valid JSON"),
-        (("lambada", "a.jsonl", '{"text": "a b"}\n{"txt": "a b"}'), "line 2: 'text' is missing"),
         (("lambada", "a.jsonl", '{"text": "word"}'), "line 1: a passage needs a context"),
         (("lambada", "a.jsonl", '{"text": "a b"}', "--limit", 0), "limit must be"),
     ],
@@ -150,12 +237,3 @@ def test_lambada_s_last_token_is_an_easier_task(run, lm, oracle):
             break
     result = json.loads(run("lambada", "a.jsonl", json.dumps({"text": decode(tokens)}), "--json")[1])
     assert (result["accuracy"], result["last_token_accuracy"]) == (0, 1)
-
-
-def test_a_log_gets_lines_instead_of_a_bar(monkeypatch, capsys):
-    clock = iter([0, 0, 10, 40, 50])
-    monkeypatch.setattr(progress, "monotonic", lambda: next(clock))
-    with progress.progress_bar("Training", "steps") as report:
-        for done in (1000, 1010, 1040, 1050):
-            report(done, 1100, "loss 2.3")
-    assert capsys.readouterr() == ("", "Training: 1,040/1,100 steps, loss 2.3, 0:01:00 left\n")

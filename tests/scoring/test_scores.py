@@ -1,10 +1,13 @@
 import math
+import pickle
+import re
 import tracemalloc
+from html import unescape
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import oracle_logits
 
@@ -37,6 +40,7 @@ def test_a_long_text_equals_transformers(lm, oracle, stride):
     assert score.tokens == tokens[1:]
     assert score.logprobs == pytest.approx(expected, abs=1e-4)
     total = -sum(expected)
+    assert score.loss == pytest.approx(total / (len(tokens) - 1), rel=1e-5)
     assert score.perplexity == pytest.approx(math.exp(total / (len(tokens) - 1)), rel=1e-4)
     assert score.word_perplexity == pytest.approx(math.exp(total / (len(TEXT.split()) - 1)), rel=1e-4)
     assert score.bits_per_byte == pytest.approx(total / math.log(2) / len(TEXT[4:].encode()), rel=1e-4)
@@ -56,6 +60,69 @@ def test_a_batch_equals_each_text_alone(lm):
         assert together.tokens == alone.tokens
         assert together.logprobs == pytest.approx(alone.logprobs, abs=1e-5)
     assert lm.score([]) == []
+
+
+def test_token_ids_score_as_their_text(lm, oracle):
+    text, context = "The café\u2019s owl 🦉 blinked.", "Once upon a time"
+    ids, context_ids = lm.tokenizer.encode(text), lm.tokenizer.encode(context)
+    expected = lm.score(text)
+    for form in (ids, np.array(ids, np.uint16), torch.tensor(ids)):
+        score = lm.score(form)
+        assert (score, score.text, score.words) == (expected, text, expected.words)
+        assert (score.n_words, score.n_bytes) == (expected.n_words, expected.n_bytes)
+    assert lm.score([ids, text], context_ids) == lm.score([text, ids], [context, context_ids])
+    assert lm.score(np.array([ids, ids])) == [expected, expected]
+    loss = oracle(torch.tensor([ids]), labels=torch.tensor([ids])).loss.item()
+    assert expected.loss == pytest.approx(loss, abs=1e-5)
+
+
+def test_entropy_is_that_of_the_prediction_before_each_token_and_word(lm, oracle):
+    score = lm.score("Unbelievably, owls\nblink", EOT)
+    rows = oracle_logprobs(oracle, [50256, *score.tokens])[:-1]
+    entropies = -(np.exp(rows) * rows).sum(-1)
+    assert score.entropies == pytest.approx(entropies, abs=1e-4)
+    for word in score.words:
+        assert word.entropy_bits == pytest.approx(entropies[word.token_start] / math.log(2), abs=1e-4)
+
+
+ID_LISTS = st.lists(st.integers(0, 2), max_size=12)
+
+
+@pytest.mark.parametrize("precision", ["float32", "int8"])
+def test_sharing_prefixes_changes_no_bit(tiny_folder, precision):
+    lm = gpt2kit.load(tiny_folder, precision, device="cpu")
+    stem = list(range(100, 170))
+
+    @settings(max_examples=20)
+    @given(st.lists(st.tuples(st.integers(1, 70), ID_LISTS, st.integers(0, 20)), min_size=1, max_size=6))
+    def check(shapes):
+        wholes = [[*stem[:shared], *own, 7] for shared, own, _ in shapes]
+        cuts = [max(1, len(whole) - 1 - scored) for whole, (*_, scored) in zip(wholes, shapes, strict=True)]
+        contexts = [whole[:cut] for whole, cut in zip(wholes, cuts, strict=True)]
+        texts = [whole[cut:] for whole, cut in zip(wholes, cuts, strict=True)]
+        together = lm.score(texts, contexts)
+        again = [lm.score(text, context) for text, context in zip(texts, contexts, strict=True)]
+        for text, context, *shared in zip(texts, contexts, together, again, strict=True):
+            lm.prefix_cache.clear()
+            alone = lm.score(text, context)
+            for score in shared:
+                assert (score, score.entropies, score.words) == (alone, alone.entropies, alone.words)
+
+    check()
+
+
+def test_a_score_survives_pickling(lm):
+    score = lm.score("Two words")
+    assert pickle.loads(pickle.dumps(score)).words == score.words
+
+
+def test_a_notebook_shows_the_text_coloured_and_escaped(lm):
+    text = 'Hi <script>alert("🦉")</script>\n& more'
+    page = lm.score(text)._repr_html_()
+    assert "<script" not in page
+    assert "background: #" in page
+    assert unescape(re.sub("<.*?>", "", page[: page.index("</pre>")])) == text
+    assert "…</pre>" in lm.score(" a" * 2100, words=False)._repr_html_()
 
 
 def test_end_of_text_can_be_plain_text(lm):
@@ -79,7 +146,10 @@ def test_logits_are_never_all_held(lm):
         (("", "A context"), "nothing to score"),
         (("Hello",), "one token"),
         ((["Two words", ""],), r"texts\[1\] is empty"),
-        (([1, 2],), "item 0 is int"),
+        ((["a b", 2],), "item 1 is int"),
+        (([1, 50257],), "token id 50257 is outside"),
+        (([1.0, 2.0],), "whole numbers"),
+        (([[1, 2], []],), r"texts\[1\] is empty"),
         ((b"bytes",), "not bytes"),
         ((["a b"], ["x", "y"]), "2 contexts for 1 texts"),
         *((("a b", "", stride), "stride must be a whole number from 1 to 64") for stride in (0, 65, 1.5)),
@@ -96,6 +166,8 @@ def test_words_partition_the_text(lm, text):
     score = lm.score(text, EOT)
     assert [word.text for word in score.words] == text.split()
     assert all(text[word.start : word.end] == word.text and word.bits >= 0 for word in score.words)
+    for word in score.words:
+        assert lm.tokenizer.decode(score.tokens[word.token_start : word.token_end]).lstrip() == word.text
     if text == text.rstrip():
         assert sum(word.plain_bits for word in score.words) == pytest.approx(-score.logprob / math.log(2))
 
@@ -104,6 +176,16 @@ def test_a_given_first_token_leaves_its_word_without_a_surprisal(lm):
     first, second = lm.score("Unbelievably so").words
     assert (first.text, first.bits, first.plain_bits) == ("Unbelievably", None, None)
     assert second.bits > 0
+    assert (first.token_start, first.token_end) == (0, second.token_start)
+
+
+def test_a_first_word_is_one_of_those_without_a_space(lm, oracle):
+    score = lm.score("So it", EOT)
+    rows = np.exp(oracle_logprobs(oracle, [50256, *score.tokens]))
+    spaces = np.array([lm.tokenizer.decode([token])[0] == " " for token in range(50257)])
+    ends = rows[1, spaces].sum() + rows[1, 50256]
+    expected = rows[0, score.tokens[0]] * ends / rows[0, ~spaces].sum()
+    assert score.words[0].bits == pytest.approx(-math.log2(expected), abs=1e-5)
 
 
 def test_a_line_break_ends_a_word(lm, oracle):
@@ -136,6 +218,8 @@ def test_words_equal_the_wordsprobability_package(gpt2):
         '"No," she said.': ([12.681161, 2.16559, 1.490863], [12.709516, 2.165229, 1.349187]),
     }
     for score, (corrected, plain) in zip(gpt2.score(list(expected), EOT), expected.values(), strict=True):
+        # It counts end-of-text twice in a first word's divisor, which the paper does not.
+        corrected[0] -= 0.0019
         assert [word.bits * math.log(2) for word in score.words] == pytest.approx(corrected, abs=5e-4)
         assert [word.plain_bits * math.log(2) for word in score.words] == pytest.approx(plain, abs=5e-4)
 

@@ -1,36 +1,39 @@
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
 import gpt2kit
-from gpt2kit.cli import options
+from gpt2kit.cli import file_options, options
 from gpt2kit.cli.progress import progress_bar
 
 
+@options.expand_groups
 def lambada(
     file: Annotated[
         str, Argument(help='JSON Lines with a "text" for each passage, or - for standard input.')
     ],
     model: options.Model = "124M",
-    limit: Annotated[int | None, Option(help="Use only the first N passages.")] = None,
-    precision: options.Precision = "float32",
-    device: options.Device = "auto",
-    engine: options.EngineName = "auto",
-    threads: options.Threads = None,
-    n_heads: options.NHeads = None,
-    tokenizer: options.TokenizerSource = None,
+    limit: file_options.Limit = None,
+    text_column: file_options.TextColumn = None,
+    header: file_options.Header = None,
+    encoding: file_options.Encoding = None,
+    *,
+    loading: options.LoadGroup,
     json: options.Json = False,
 ) -> None:
     """Measure how often the model predicts a passage's last word.
 
     gpt2kit lambada lambada_test.jsonl --limit 500
     """
+    from gpt2kit.data.tables import read_table
     from gpt2kit.scoring.lambada import evaluate, read_passages
 
-    pairs = read_passages(file, limit)
-    lm = gpt2kit.load(model, precision, device, engine, threads, n_heads=n_heads, tokenizer=tokenizer)
-    with progress_bar("LAMBADA", "passages") as report:
-        result = evaluate(lm.engine, lm.tokenizer, pairs, report)
+    table = read_table(file, [text_column or "text"], encoding=encoding, header=header)
+    pairs = file_options.first(read_passages(table, text_column), limit)
+    file_options.print_notes(table)
+    lm = gpt2kit.load(model, **vars(loading))
+    with progress_bar("LAMBADA", "tokens") as report:
+        result = evaluate(lm.scorer, pairs, report)
     if json:
         options.print_json(result)
     else:

@@ -1,100 +1,175 @@
-import sys
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 import gpt2kit
-from gpt2kit.cli import options
+from gpt2kit.cli import file_options, options
 from gpt2kit.cli.progress import progress_bar
 from gpt2kit.errors import ArgumentError, DataError
+from gpt2kit.system.terminal import print_to_stderr
 
 if TYPE_CHECKING:
+    from gpt2kit.cli.score_output import Layout
     from gpt2kit.data.tables import Table
-    from gpt2kit.tokenizer import Tokenizer
+    from gpt2kit.language_model import LanguageModel
 
 
+@dataclass
+class RowsGroup:
+    """The options that make a file a table."""
+
+    text_column: file_options.TextColumn = None
+    group_by: Annotated[
+        list[str] | None,
+        Option(help="Join consecutive rows that agree in this column into one text. May be repeated."),
+    ] = None
+    context_column: Annotated[
+        str | None, Option(help="The column with each row's context, which comes first and is not scored.")
+    ] = None
+    standalone: Annotated[
+        bool, Option("--standalone", help="Rows of one word are not running text: score each alone.")
+    ] = False
+    header: file_options.Header = None
+
+
+@options.expand_groups
 def score(
-    file: Annotated[str, Argument(help="A text file, a table (CSV, TSV, JSON), or - for standard input.")],
-    model: options.Model = "124M",
+    file: Annotated[
+        str | None,
+        Argument(
+            help="Text, a table (CSV, TSV, JSON, .xlsx) or token ids (.bin, .npy); - is standard input."
+        ),
+    ] = None,
+    model: file_options.Models = None,
+    text: Annotated[str | None, Option(help="A text to score, in place of a file.")] = None,
     context: Annotated[str, Option(help="Text that comes first and is not scored.")] = "",
     stride: Annotated[
         int | None, Option(help="Tokens between the starts of windows. Default: the model's window.")
     ] = None,
-    text_column: Annotated[
-        str | None, Option(help="Score each row of a table: the name or number of the column with the text.")
-    ] = None,
-    lines: Annotated[bool, Option("--lines", help="Score each line of a text file on its own.")] = False,
     words: Annotated[bool, Option("--words", help="Write each word's surprisal, as CSV.")] = False,
     tokens: Annotated[
         bool, Option("--tokens", help="Show each token's surprisal: in colour at a terminal, else as CSV.")
     ] = False,
-    precision: options.Precision = "float32",
-    device: options.Device = "auto",
-    engine: options.EngineName = "auto",
-    threads: options.Threads = None,
-    n_heads: options.NHeads = None,
-    tokenizer: options.TokenizerSource = None,
+    lines: Annotated[bool, Option("--lines", help="Score each line of a text file on its own.")] = False,
+    *,
+    rows: RowsGroup,
+    encoding: file_options.Encoding = None,
+    loading: options.LoadGroup,
     json: options.Json = False,
 ) -> None:
     """Measure how surprising a text is: as a whole, by token or by word.
 
     gpt2kit score story.txt --stride 512
 
-    gpt2kit score story.txt --tokens
+    gpt2kit score --text "The horse raced past the barn fell." --tokens
 
     gpt2kit score sentences.csv --text-column sentence --words > surprisal.csv
+
+    gpt2kit score words.xlsx --text-column word --group-by item > surprisal.csv
+
+    gpt2kit score val.bin -m 124M -m my-model
     """
-    from gpt2kit.cli import score_output as output
+    from gpt2kit.cli.score_output import Layout
     from gpt2kit.data.tables import is_table, read_lines, read_table
     from gpt2kit.data.text import name_of, read_text
-    from gpt2kit.scoring import score_each
+    from gpt2kit.data.token_files import is_token_file
 
+    names = model or ["124M"]
+    models = ((name, gpt2kit.load(name, **vars(loading))) for name in names)
+    job = _Job(models, context, stride, Layout(words, tokens, json, names_model=len(names) > 1))
+    has_columns = rows != RowsGroup()
     if words and tokens:
         raise ArgumentError("--words and --tokens are different outputs: choose one")
-    if lines and text_column:
-        raise ArgumentError("--lines is for a text file and --text-column for a table: choose one")
-    table, column = None, ""
-    if lines or text_column or is_table(file):
-        if context:
-            raise ArgumentError("rows are scored each on its own: put --context's text in the rows instead")
-        table = read_lines(file) if lines else read_table(file, [text_column or "text"])
-        column = table.text_column(text_column)
-        if table.has_header and column != table.find("text") and (text_column or "1").isdigit():
-            print(f"The first row is taken as a header: {table.describe_columns()}", file=sys.stderr)
-        texts = [table.text(row, column).strip() for row in table.rows]
+    if lines and has_columns:
+        raise ArgumentError("--lines is for a text file, and options about rows are for a table: choose one")
+    if file is None:
+        if text is None or lines or has_columns:
+            raise ArgumentError('name a file to score, or pass --text "A sentence."')
+        job.score_text(text, "--text")
+        return
+    if text is not None:
+        raise ArgumentError("give a file or --text, not both")
+    if file != "-" and not os.path.lexists(file) and (len(file.split()) > 1 or "." not in file.rstrip(".")):
+        raise DataError(
+            f'there is no file {file[:60]!r}: to score a sentence, pass it as --text "...", '
+            'or pipe it in: echo "..." | gpt2kit score -'
+        )
+
+    if lines:
+        job.score_table(read_lines(file, encoding), RowsGroup(standalone=True))
+    elif has_columns or is_table(file):
+        expected = filter(None, [rows.text_column or "text", rows.context_column, *(rows.group_by or [])])
+        job.score_table(read_table(file, list(expected), encoding=encoding, header=rows.header), rows)
+    elif is_token_file(file):
+        job.score_token_file(file)
     else:
-        texts = [read_text(file)]
-    filled = [text for text in texts if text.strip()]
-    if not filled:
-        where = f" in {column!r}" if table else ""
-        raise DataError(f"nothing to score: {name_of(file)} has no text{where}")
-    if count := sum(text.count("\xa0") for text in filled):
-        # They look like spaces, but are other tokens and far more surprising.
-        print(f"No-break spaces ({count:,}) are scored as they are, not as plain spaces", file=sys.stderr)
-
-    lm = gpt2kit.load(model, precision, device, engine, threads, n_heads=n_heads, tokenizer=tokenizer)
-    if table:
-        context = _document_start(lm.tokenizer)
-    with progress_bar("Scoring", "tokens", beside_output=bool(table)) as report:
-        scores = score_each(lm.engine, lm.tokenizer, filled, context, stride, words=words, progress=report)
-        if table:
-            in_rows = (next(scores) if text else None for text in texts)
-            output.write_table(table, column, in_rows, lm.tokenizer, words=words, tokens=tokens, json=json)
-        else:
-            [whole] = scores
-    if table:
-        _report_skipped(table, [row.line for row, text in zip(table.rows, texts, strict=True) if not text])
-    else:
-        output.write_text(texts[0], whole, lm.tokenizer, words=words, tokens=tokens, json=json)
+        job.score_text(read_text(file, encoding), name_of(file))
 
 
-def _document_start(tokenizer: "Tokenizer") -> str:
-    """A vocabulary without an end-of-text token, such as a character model's, starts after a newline."""
-    return tokenizer.decode([tokenizer.eos_id]) if tokenizer.eos_id >= 0 else "\n"
+@dataclass
+class _Job:
+    """The input is read and checked before any model is loaded. Then each scores it in turn."""
+
+    models: Iterator[tuple[str, "LanguageModel"]]
+    context: str
+    stride: int | None
+    layout: "Layout"
+
+    def score_text(self, text: str, name: str) -> None:
+        from gpt2kit.cli.score_output import TextOutput
+
+        if not text.strip():
+            raise DataError(f"nothing to score: {name} has no text")
+        _point_out_no_break_spaces([text])
+        output = TextOutput(self.layout)
+        for model, lm in self.models:
+            with progress_bar("Scoring", "tokens") as report:
+                result = lm.score(text, self.context, self.stride, words=self.layout.words, progress=report)
+            output.write(model, result)
+
+    def score_token_file(self, file: str) -> None:
+        from gpt2kit.cli.score_output import TextOutput
+        from gpt2kit.data.token_files import read_token_file
+
+        read_token_file(file)
+        output = TextOutput(replace(self.layout, has_lists=False))
+        for model, lm in self.models:
+            ids = read_token_file(file, lm.config.vocab_size)
+            with progress_bar("Scoring", "tokens") as report:
+                result = lm.score(ids, self.context, self.stride, words=self.layout.words, progress=report)
+            output.write(model, result)
+
+    def score_table(self, table: "Table", rows: RowsGroup) -> None:
+        from gpt2kit.cli.score_output import TableOutput
+        from gpt2kit.scoring.stimuli import are_lone_words, read_stimuli, score_stimuli
+
+        if not table.rows:
+            raise DataError(f"nothing to score: {table.name} has no text")
+        group_by = [table.column(name) for name in rows.group_by or []]
+        context_column = table.column(rows.context_column) if rows.context_column else None
+        column = table.text_column(rows.text_column, exclude=[*group_by, context_column or ""])
+        stimuli = read_stimuli(table, column, group_by, context_column, self.context)
+        if not rows.standalone and are_lone_words(stimuli):
+            raise DataError(
+                f"{table.name} has one word in each {'group' if group_by else 'row'}, which would be scored "
+                "without its sentence: pass --group-by with the column that marks each sentence or story "
+                f"({table.describe_columns()}), or --standalone if the words stand alone"
+            )
+        _point_out_no_break_spaces([part for stimulus in stimuli for part in stimulus.parts])
+
+        layout = replace(self.layout, has_regions=bool(group_by or context_column))
+        needs_words = layout.words or (layout.has_regions and not layout.tokens)
+        output = TableOutput(layout, table, column)
+        for model, lm in self.models:
+            with progress_bar("Scoring", "tokens", beside_output=True) as report:
+                output.write(model, score_stimuli(lm.scorer, stimuli, self.stride, needs_words, report))
+        file_options.print_notes(table)
 
 
-def _report_skipped(table: "Table", empty: list[int]) -> None:
-    for lines, what in ((table.skipped_lines, "a title or header"), (empty, "no text")):
-        if lines:
-            listed = ", ".join(map(str, lines[:5])) + (f" and {len(lines) - 5:,} more" if lines[5:] else "")
-            print(f"Not scored ({what}): line{'s' * (len(lines) > 1)} {listed}", file=sys.stderr)
+def _point_out_no_break_spaces(texts: list[str]) -> None:
+    """They look like spaces, but are other tokens and far more surprising."""
+    if count := sum(text.count("\xa0") for text in texts):
+        print_to_stderr(f"No-break spaces ({count:,}) are scored as they are, not as plain spaces")

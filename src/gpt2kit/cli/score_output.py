@@ -1,159 +1,171 @@
 """What `gpt2kit score` prints: a summary, coloured text, CSV or JSON."""
 
-import codecs
-import math
 import sys
-from bisect import bisect
-from collections.abc import Iterable, Sequence
-from dataclasses import fields
-from json import dumps
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, fields
 from typing import Any
 
-from gpt2kit.cli.options import printable
-from gpt2kit.data.tables import CsvWriter, Table
-from gpt2kit.data.tables.table import fold
+from gpt2kit.cli.records import RecordWriter, input_names
+from gpt2kit.data.tables import Table
 from gpt2kit.scoring import Score, Word
+from gpt2kit.scoring.display import LEGEND, Segment
+from gpt2kit.scoring.words import to_bits
 from gpt2kit.system.terminal import escape, token_label
-from gpt2kit.tokenizer import Tokenizer
 
-_SUMMARY = ["n_tokens", "n_words", "n_bytes", "logprob", "perplexity", "word_perplexity", "bits_per_byte"]
-_LISTS = ["tokens", "logprobs"]
+_SUMMARY = [
+    *("n_tokens", "n_words", "n_bytes"),
+    *("logprob", "perplexity", "word_perplexity", "bits_per_byte", "loss"),
+]
+_REGION = ["bits", "plain_bits", "entropy_bits"]
+_LISTS = ["tokens", "logprobs", "entropies"]
 _WORD = [field.name for field in fields(Word)]
-_TOKEN = ["token", "text", "logprob", "bits"]
-# The same on light and dark terminals: the more bits, the hotter the background.
-_BITS = [2, 5, 10, 15]
-_STYLES = ["none", *(f"color(16) on color({colour})" for colour in (230, 222, 209, 196))]
+_TOKEN = ["token", "text", "logprob", "bits", "entropy_bits"]
 
 
-def write_text(
-    text: str, score: Score, tokenizer: Tokenizer, *, words: bool, tokens: bool, json: bool
-) -> None:
-    if tokens and not json and sys.stdout.isatty():
-        given = text.encode()[: len(text.encode()) - score.n_bytes]
-        _print_coloured(score, tokenizer, given)
-        _print_legend()
-    elif words or tokens or json:
-        _Output(_columns(words, tokens, json), json).write(_records(score, tokenizer, words, tokens, json))
-        return
-    print(
-        f"scored                {score.n_tokens:,} tokens, {score.n_words:,} words, {score.n_bytes:,} bytes"
-    )
+@dataclass(frozen=True)
+class Layout:
+    """What the user asked to see."""
+
+    words: bool
+    tokens: bool
+    json: bool
+    names_model: bool  # there are several
+    has_regions: bool = False  # a row is part of a longer text, so its summary has its words' total
+    has_lists: bool = True  # JSON's summary has a figure for each token
+
+    @property
+    def is_coloured(self) -> bool:
+        return self.tokens and not self.json and sys.stdout.isatty()
+
+    @property
+    def columns(self) -> list[str]:
+        if self.words or self.tokens:
+            return ["position", *(_WORD if self.words else _TOKEN)]
+        return _SUMMARY + (_REGION if self.has_regions else []) + self.lists
+
+    @property
+    def lists(self) -> list[str]:
+        return _LISTS if self.json and self.has_lists else []
+
+
+class TextOutput:
+    """Prints the scores of one whole text, a model at a time."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        first = ["model"] if layout.names_model else []
+        self._writer = RecordWriter([*first, *layout.columns], layout.json)
+
+    def write(self, model: str, score: Score) -> None:
+        layout = self._layout
+        if (layout.words or layout.tokens or layout.json) and not layout.is_coloured:
+            self._writer.write(_records(score, layout), [model] if layout.names_model else [])
+            return
+        if layout.names_model:
+            print(f"model                 {escape(model)}")
+        if layout.is_coloured:
+            _print_coloured([score])
+        _print_summary(score)
+        if layout.names_model:
+            print()
+
+
+class TableOutput:
+    """Prints a record for each row, word or token of a table, with the row's own cells."""
+
+    def __init__(self, layout: Layout, table: Table, text_column: str) -> None:
+        self._layout = layout
+        self._table = table
+        self._text_column = text_column
+        is_by_row = not (layout.words or layout.tokens)
+        self._kept = [name for name in table.columns if is_by_row or name != text_column]
+        first = ["model", "row"] if layout.names_model else ["row"]
+        names = input_names(self._kept, ours=[*first, *layout.columns])
+        self._writer = RecordWriter([*first, *names, *layout.columns], layout.json)
+
+    def write(self, model: str, scores: Iterator[Score]) -> None:
+        """There is a score for each row that has text."""
+        layout = self._layout
+        if layout.is_coloured:
+            if layout.names_model:
+                print(escape(model))
+            _print_coloured(scores)
+            return
+        first = [model] if layout.names_model else []
+        for row in self._table.rows:
+            cells = [*first, row.number, *map(row.cells.get, self._kept)]
+            if self._table.text(row, self._text_column).strip():
+                self._writer.write(_records(next(scores), layout, in_cell=True), cells)
+            elif not (layout.words or layout.tokens):
+                self._writer.write([[None] * len(layout.columns)], cells)
+
+
+def _records(score: Score, layout: Layout, in_cell: bool = False) -> Iterable[list[Any]]:
+    if layout.words:
+        # Offsets count from the cell's first character, not from the space that joins it to its context.
+        shift = 1 if in_cell and score.text.startswith(" ") else 0
+        return ([position, *_word_record(word, shift)] for position, word in enumerate(score.words, 1))
+    if layout.tokens:
+        return _token_records(score, layout.json)
+    summary = [getattr(score, name) for name in _SUMMARY]
+    region = _region_totals(score.words) if layout.has_regions else []
+    return [summary + region + [getattr(score, name) for name in layout.lists]]
+
+
+def _word_record(word: Word, shift: int) -> list[Any]:
+    record = {name: getattr(word, name) for name in _WORD}
+    record.update(start=word.start - shift, end=word.end - shift)
+    return list(record.values())
+
+
+def _region_totals(words: list[Word]) -> list[float | None]:
+    if words[0].bits is None:
+        return [None] * len(_REGION)
+    bits = sum(word.bits or 0.0 for word in words)
+    plain_bits = sum(word.plain_bits or 0.0 for word in words)
+    return [bits, plain_bits, words[0].entropy_bits]
+
+
+def _token_records(score: Score, as_json: bool) -> Iterator[list[Any]]:
+    figures = zip(score.tokens, score.logprobs, score.entropies, strict=True)
+    for position, (token, logprob, entropy) in enumerate(figures, 1):
+        piece = score.token_bytes(token)
+        text = piece.decode(errors="backslashreplace") if as_json else token_label(piece)
+        yield [position, token, text, logprob, to_bits(-logprob), to_bits(entropy)]
+
+
+def _print_summary(score: Score) -> None:
+    extent = f", {score.n_words:,} words, {score.n_bytes:,} bytes" if score.n_bytes else ""
+    print(f"scored                {score.n_tokens:,} tokens{extent}")
+    print(f"loss                  {score.loss:.4f} nats per token")
     print(f"perplexity per token  {_number(score.perplexity)}")
-    print(f"perplexity per word   {_number(score.word_perplexity)}")
-    print(f"bits per byte         {score.bits_per_byte:.4f}")
-
-
-def write_table(
-    table: Table,
-    column: str,
-    scores: Iterable[Score | None],
-    tokenizer: Tokenizer,
-    *,
-    words: bool,
-    tokens: bool,
-    json: bool,
-) -> None:
-    """A record for each row, word or token, with the row's own cells. A row without text has no score."""
-    if tokens and not json and sys.stdout.isatty():
-        for scored in filter(None, scores):
-            _print_coloured(scored, tokenizer)
-        _print_legend()
-        return
-    ours = _columns(words, tokens, json)
-    kept = [name for name in table.columns if name != column or not (words or tokens)]
-    output = _Output(["row", *_renamed(kept, ["row", *ours]), *ours], json)
-    for row, score in zip(table.rows, scores, strict=True):
-        cells = [row.number, *(row.cells.get(name) for name in kept)]
-        output.write(_records(score, tokenizer, words, tokens, json), cells)
-
-
-class _Output:
-    """The header waits for the first records, so that a run that cannot start prints nothing."""
-
-    def __init__(self, columns: list[str], json: bool) -> None:
-        self._columns, self._json = columns, json
-        self._writer: CsvWriter | None = None
-
-    def write(self, records: list[list[Any]], cells: Sequence[Any] = ()) -> None:
-        rows = ([*cells, *map(self._figure, record)] for record in records)
-        if self._json:
-            sys.stdout.writelines(dumps(dict(zip(self._columns, row, strict=True))) + "\n" for row in rows)
-            sys.stdout.flush()
-        else:
-            self._writer = self._writer or CsvWriter(sys.stdout, map(printable, self._columns))
-            if sys.stdout.isatty():
-                rows = ([printable(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
-            self._writer.write(rows)
-
-    def _figure(self, value: Any) -> Any:
-        if not isinstance(value, float):
-            return value
-        return (value if self._json else round(value, 6)) if math.isfinite(value) else None
-
-
-def _columns(words: bool, tokens: bool, json: bool) -> list[str]:
-    if words or tokens:
-        return ["position", *(_WORD if words else _TOKEN)]
-    return _SUMMARY + _LISTS if json else _SUMMARY
-
-
-def _records(
-    score: Score | None, tokenizer: Tokenizer, words: bool, tokens: bool, json: bool
-) -> list[list[Any]]:
-    if not (words or tokens):
-        return [[score and getattr(score, name) for name in _columns(words, tokens, json)]]
-    if score is None:
-        return []
-    if words:
-        return [
-            [place, *(getattr(word, name) for name in _WORD)] for place, word in enumerate(score.words, 1)
-        ]
-    spell = (lambda piece: piece.decode(errors="backslashreplace")) if json else token_label
-    return [
-        [place, token, spell(tokenizer.token_bytes(token)), logprob, -logprob / math.log(2)]
-        for place, (token, logprob) in enumerate(zip(score.tokens, score.logprobs, strict=True), 1)
-    ]
-
-
-def _renamed(columns: list[str], ours: list[str]) -> list[str]:
-    """The input's columns, with `input_` before any name that the output uses itself."""
-    taken = {*ours, *map(fold, columns)}
-    names = []
-    for name in columns:
-        if fold(name) in ours:
-            while fold(name) in taken:
-                name = f"input_{name}"
-            taken.add(fold(name))
-        names.append(name)
-    return names
-
-
-def _print_coloured(score: Score, tokenizer: Tokenizer, given: bytes = b"") -> None:
-    """A character that takes several tokens is coloured by their sum."""
-    decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    parts, bits = [(decoder.decode(given), "dim")], 0.0
-    for token, logprob in zip(score.tokens, score.logprobs, strict=True):
-        bits -= logprob / math.log(2)
-        if text := decoder.decode(tokenizer.token_bytes(token)):
-            parts.append((text, _STYLES[bisect(_BITS, bits)]))
-            bits = 0.0
-    _print_styled(parts)
-
-
-def _print_legend() -> None:
-    ranges = [f" {low}-{high} " for low, high in zip([0, *_BITS], _BITS, strict=False)] + [f" {_BITS[-1]}+ "]
-    _print_styled([("\nsurprisal in bits    ", "none"), *zip(ranges, _STYLES, strict=True)])
-
-
-def _print_styled(parts: list[tuple[str, str]]) -> None:
-    from rich.console import Console
-    from rich.segment import Segment, Segments
-    from rich.style import Style
-
-    segments = (Segment(escape(text, keep="\n\t"), Style.parse(style)) for text, style in parts)
-    lines = [[*line, Segment.line()] for line in Segment.split_lines(segments)]
-    Console().print(Segments(segment for line in lines for segment in line), crop=False)
+    if score.n_bytes:
+        print(f"perplexity per word   {_number(score.word_perplexity)}")
+        print(f"bits per byte         {score.bits_per_byte:.4f}")
 
 
 def _number(value: float) -> str:
     return f"{value:,.3f}" if value < 1e9 else f"{value:.3e}"
+
+
+def _print_coloured(scores: Iterable[Score]) -> None:
+    for score in scores:
+        _print_segments(score.segments())
+    _print_segments([Segment("\nsurprisal in bits    ", 0), *LEGEND])
+
+
+def _print_segments(segments: Iterable[Segment]) -> None:
+    from rich import segment as rich
+    from rich.console import Console
+    from rich.style import Style
+
+    def styled(segment: Segment) -> rich.Segment:
+        colour = "#000000" if segment.background else None
+        style = Style(color=colour, bgcolor=segment.background, dim=segment.bits is None)
+        return rich.Segment(escape(segment.text, keep="\n\t"), style)
+
+    # A background must end before each line does, or the terminal fills the next line with it.
+    lines = rich.Segment.split_lines(map(styled, segments))
+    Console().print(
+        rich.Segments(part for line in lines for part in (*line, rich.Segment.line())), crop=False
+    )

@@ -1,12 +1,17 @@
 """What scoring a text gives."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from functools import cached_property
 
+from gpt2kit.engines.protocol import Scores
 from gpt2kit.errors import ArgumentError
-from gpt2kit.scoring.words import Word
+from gpt2kit.scoring import display
+from gpt2kit.scoring.windows import Passage
+from gpt2kit.scoring.words import WORD, Word, opens_document, score_words, to_bits
+from gpt2kit.tokenizer import Tokenizer
+
+_DECODED_AT_ONCE = 2**16  # tokens
 
 
 def perplexity(logprob: float, count: int) -> float:
@@ -17,23 +22,56 @@ def perplexity(logprob: float, count: int) -> float:
         return math.inf
 
 
-@dataclass(frozen=True, repr=False)
 class Score:
-    """Everything here covers the scored tokens alone: no context, and no first token that was given."""
+    """How likely a model finds a text.
 
-    tokens: list[int]
-    logprobs: list[float]  # natural logs
-    n_words: int
-    n_bytes: int  # in UTF-8
-    _score_words: Callable[[], list[Word]] | None = field(compare=False)
+    Every figure covers the scored tokens alone: no context, and no first token that was given.
+    Lists are made when first asked for, so the figures of a long text take little memory.
+    """
+
+    def __init__(self, passage: Passage, scores: Scores, tokenizer: Tokenizer | None) -> None:
+        self._passage = passage
+        self._scores = scores  # may have one more row, for what follows the text
+        self._tokenizer = tokenizer
+
+    @cached_property
+    def tokens(self) -> list[int]:
+        """The scored tokens' ids."""
+        return self._passage.tokens.tolist()
+
+    @cached_property
+    def logprobs(self) -> list[float]:
+        """Each token's natural-log probability."""
+        return self._scores.logprobs[: self.n_tokens].tolist()
+
+    @cached_property
+    def entropies(self) -> list[float]:
+        """The entropy of the prediction of each token, in nats: how unsure the model was before it."""
+        return self._scores.entropies[: self.n_tokens].tolist()
 
     @property
     def n_tokens(self) -> int:
-        return len(self.tokens)
+        return len(self._passage.tokens)
+
+    @cached_property
+    def n_words(self) -> int:
+        """Whitespace-separated words. A model without a tokenizer has none, and no bytes."""
+        return sum(1 for _ in WORD.finditer(self._scored_bytes().decode(errors="replace")))
+
+    @cached_property
+    def n_bytes(self) -> int:
+        """In UTF-8."""
+        return len(self._scored_bytes())
 
     @cached_property
     def logprob(self) -> float:
-        return math.fsum(self.logprobs)
+        """The sum of `logprobs`."""
+        return math.fsum(self._scores.logprobs[: self.n_tokens])
+
+    @property
+    def loss(self) -> float:
+        """The mean cross-entropy in nats a token, as training reports it."""
+        return -self.logprob / self.n_tokens if self.n_tokens else math.nan
 
     @property
     def perplexity(self) -> float:
@@ -42,21 +80,79 @@ class Score:
 
     @property
     def word_perplexity(self) -> float:
+        """Per word."""
         return perplexity(self.logprob, self.n_words)
 
     @property
     def bits_per_byte(self) -> float:
-        return -self.logprob / math.log(2) / self.n_bytes if self.n_bytes else math.nan
+        """The figure to compare between tokenizers."""
+        return to_bits(-self.logprob) / self.n_bytes if self.n_bytes else math.nan
+
+    @cached_property
+    def text(self) -> str:
+        """The whole text, with a first token that was given. Token ids are decoded, if they can be."""
+        if self._passage.text is not None:
+            return self._passage.text
+        if self._tokenizer is None:
+            return ""
+        ids = self._passage.tokens
+        blocks = (ids[start : start + _DECODED_AT_ONCE] for start in range(0, len(ids), _DECODED_AT_ONCE))
+        spelled = (b"".join(map(self.token_bytes, block.tolist())) for block in blocks)
+        return b"".join([*map(self.token_bytes, self._given), *spelled]).decode(errors="surrogateescape")
 
     @cached_property
     def words(self) -> list[Word]:
         """Each whitespace-separated word of the text, with its surprisal."""
-        if self._score_words is None:
+        if self._tokenizer is None:
+            raise ArgumentError("this model has no tokenizer, so its token ids have no words: give it one")
+        if self.n_tokens and len(self._scores.logprobs) == self.n_tokens:
             raise ArgumentError("this text was scored with words=False: score it again without that option")
-        return self._score_words()
+        is_first = opens_document(self._tokenizer, self._passage.context)
+        tokens = [*self._given, *self.tokens]
+        return score_words(self._tokenizer, self.text, tokens, len(self._given), self._scores, is_first)
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token spells. One that the tokenizer lacks is shown by its id."""
+        if self._tokenizer and token < self._tokenizer.vocab_size:
+            return self._tokenizer.token_bytes(token)
+        return f"[{token}]".encode()
+
+    def segments(self) -> Iterator[display.Segment]:
+        """The text a token at a time, with surprisals. A character that takes several has their sum."""
+        pieces = map(self.token_bytes, map(int, self._passage.tokens))
+        bits = (to_bits(-float(logprob)) for logprob in self._scores.logprobs)
+        return display.segments(b"".join(map(self.token_bytes, self._given)), zip(pieces, bits, strict=False))
+
+    @property
+    def _given(self) -> list[int]:
+        """The text's own tokens that were not scored."""
+        context = self._passage.context
+        return list(context[len(context) - self._passage.n_given :])
+
+    def _scored_bytes(self) -> bytes:
+        errors = "surrogateescape" if self._passage.text is None else "surrogatepass"
+        whole = self.text.encode(errors=errors)
+        given = b"".join(map(self.token_bytes, self._given))
+        if not whole.startswith(b" "):
+            given = given.removeprefix(b" ")  # the tokenizer added it
+        return whole[len(given) :]
+
+    def _caption(self) -> str:
+        caption = (
+            f"{self.n_tokens:,} tokens: loss {self.loss:.4f}; perplexity {self.perplexity:.6g} per token"
+        )
+        if self.n_bytes:
+            caption += f", {self.word_perplexity:.6g} per word; {self.bits_per_byte:.4f} bits per byte"
+        return caption
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Score) and (self.tokens, self.logprobs) == (other.tokens, other.logprobs)
+
+    __hash__ = None  # type: ignore[assignment]
 
     def __repr__(self) -> str:
-        return (
-            f"<Score of {self.n_tokens:,} tokens: perplexity {self.perplexity:.6g} per token, "
-            f"{self.word_perplexity:.6g} per word; {self.bits_per_byte:.4f} bits per byte>"
-        )
+        return f"<Score of {self._caption()}>"
+
+    def _repr_html_(self) -> str:
+        """For a notebook: the text, coloured by surprisal."""
+        return display.to_html(self.segments(), self._caption())

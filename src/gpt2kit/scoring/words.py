@@ -18,97 +18,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpt2kit.engines.protocol import Floats
+from gpt2kit.engines.protocol import Floats, Scores
 from gpt2kit.errors import ArgumentError
 from gpt2kit.tokenizer import Tokenizer
 
-_SPACE, _BREAK, _END = range(3)  # tokens that start with a space; with other whitespace; end-of-text
+_SPACE, _BREAK, _END = range(3)  # tokens that start with a space; with other whitespace; that end a text
 WORD = re.compile(r"\S+")
 _SPACE_AND_WORD = re.compile(r"(\s*)(\S+)")
-
-
-@dataclass(frozen=True, slots=True)
-class Word:
-    """`text[start:end]`. It has no surprisal if its first token was given rather than scored."""
-
-    text: str
-    start: int
-    end: int
-    bits: float | None
-    plain_bits: float | None  # the sum over its tokens and the whitespace before it, uncorrected
-
-
-@lru_cache(maxsize=4)
-def boundary_groups(tokenizer: Tokenizer, vocab_size: int) -> Floats:
-    """The three kinds of token that end a word, as `Engine.score` takes them."""
-    groups = np.zeros((3, vocab_size), np.float32)
-    for token in range(min(vocab_size, tokenizer.vocab_size)):
-        first = tokenizer.token_bytes(token).decode(errors="replace")[:1]
-        if token == tokenizer.eos_id:
-            groups[_END, token] = 1
-        elif first.isspace():
-            groups[_SPACE if first == " " else _BREAK, token] = 1
-    return groups
-
-
-def score_words(
-    tokenizer: Tokenizer,
-    text: str,
-    tokens: Sequence[int],
-    logprobs: Sequence[float],
-    boundaries: Floats,
-    opens_document: bool,
-) -> list[Word]:
-    """`tokens` spell all the text. `logprobs` are those of the last ones, and `boundaries` has the
-    log-probabilities of `boundary_groups` before each of these and after the text.
-    """
-    given = len(tokens) - len(logprobs)
-    pieces = [tokenizer.token_bytes(token) for token in tokens]
-    matches, stops = list(WORD.finditer(text)), _word_stops(pieces)
-    if len(matches) != len(stops):
-        raise ArgumentError(
-            "this model's tokenizer does not keep the text's spaces, so it has no word scores"
-        )
-    mass = np.exp(boundaries.astype(np.float64))
-
-    def ending(place: int) -> float:
-        """The log-probability that a word ends before the token at this place."""
-        row = place - given
-        probability = mass[row, _SPACE] + mass[row, _END]
-        if place == len(tokens) or pieces[place].startswith(b" "):
-            return _log(probability)
-        # The paper has no line breaks. Where one follows it must count, or every line would end in surprise.
-        return max(_log(probability + mass[row, _BREAK]), logprobs[row])
-
-    before = 0.0  # a text with no leading space may carry on its context's last word
-    if not given and text[0].isspace():
-        before = ending(0)
-    elif opens_document:
-        # A first word is one of those without a space. The authors' package counts end-of-text twice here.
-        before = max(_log(1 - mass[0, _SPACE] + mass[0, _END]), logprobs[0])
-
-    words, start = [], 0
-    for match, stop in zip(matches, stops, strict=True):
-        after = ending(stop)
-        bits = plain_bits = None
-        if start >= given:
-            plain = math.fsum(logprobs[start - given : stop - given])
-            bits, plain_bits = -(plain + after - before) / math.log(2), -plain / math.log(2)
-        words.append(Word(match[0], match.start(), match.end(), bits, plain_bits))
-        start, before = stop, after
-    return words
-
-
-def _word_stops(pieces: list[bytes]) -> list[int]:
-    """For each word, the number of tokens up to and including its last."""
-    spelled = b"".join(pieces).decode(errors="surrogateescape")
-    lengths = [len(part.encode(errors="surrogateescape")) for part in re.findall(r"\s*\S+", spelled.rstrip())]
-    token_ends = np.cumsum([len(piece) for piece in pieces])
-    return (np.searchsorted(token_ends, np.cumsum(lengths)) + 1).tolist()
-
-
-def _log(probability: float) -> float:
-    return math.log(max(probability, 1e-300))
 
 
 class WordSpan(NamedTuple):
@@ -119,6 +35,38 @@ class WordSpan(NamedTuple):
     end: int
     token_start: int
     token_end: int
+
+
+@dataclass(frozen=True, slots=True)
+class Word:
+    """One word of a scored text. If its first token was given, not scored, its figures are None.
+
+    Attributes:
+        text: The word with its punctuation: `Score.text[start:end]`.
+        bits: Its surprisal, corrected for where words end.
+        plain_bits: The plain sum over its tokens.
+        entropy_bits: The entropy of the prediction of its first token.
+        token_start: With `token_end`, its slice of `Score.tokens`, which includes the whitespace before it.
+    """
+
+    text: str
+    start: int
+    end: int
+    bits: float | None
+    plain_bits: float | None
+    entropy_bits: float | None
+    token_start: int
+    token_end: int
+
+
+def to_bits(nats: float) -> float:
+    """The same amount of information, in base 2."""
+    return nats / math.log(2)
+
+
+def opens_document(tokenizer: Tokenizer, context: Sequence[int]) -> bool:
+    """Whether what follows this context is the start of a document."""
+    return not context or context[-1] in (tokenizer.bos_id, *tokenizer.eos_ids)
 
 
 def word_spans(tokenizer: Tokenizer, text: str, tokens: Sequence[int]) -> list[WordSpan]:
@@ -139,3 +87,72 @@ def word_spans(tokenizer: Tokenizer, text: str, tokens: Sequence[int]) -> list[W
         token_end = bisect_left(token_ends, offset) + 1
         spans.append(WordSpan(match[0], match.start(), match.end(), token_start, token_end))
     return spans
+
+
+@lru_cache(maxsize=4)
+def boundary_groups(tokenizer: Tokenizer, vocab_size: int) -> Floats:
+    """The three kinds of token that end a word, as `Engine.score` takes them."""
+    groups = np.zeros((3, vocab_size), np.float32)
+    for token in range(min(vocab_size, tokenizer.vocab_size)):
+        first = tokenizer.token_bytes(token).decode(errors="replace")[:1]
+        if token in tokenizer.eos_ids:
+            groups[_END, token] = 1
+        elif first.isspace():
+            groups[_SPACE if first == " " else _BREAK, token] = 1
+    return groups
+
+
+def score_words(
+    tokenizer: Tokenizer, text: str, tokens: Sequence[int], n_given: int, scores: Scores, is_first: bool
+) -> list[Word]:
+    """Each word's surprisal.
+
+    Args:
+        tokenizer: The one that made the tokens.
+        text: The whole text.
+        tokens: All of its ids.
+        n_given: How many of those were not scored.
+        scores: A row for each of the others, and one for what follows the text, with `boundary_groups`.
+        is_first: Whether the text opens a document.
+    """
+    logprobs = scores.logprobs.tolist()
+    entropies = scores.entropies.tolist()
+    masses = np.exp(scores.group_logprobs, dtype=np.float64).tolist()
+
+    def has_space(place: int) -> bool:
+        return tokenizer.token_bytes(tokens[place]).startswith(b" ")
+
+    def log_word_ends(place: int) -> float:
+        """The log-probability that a word ends before the token at this place."""
+        row = place - n_given
+        probability = masses[row][_SPACE] + masses[row][_END]
+        if place == len(tokens) or has_space(place):
+            return _log(probability)
+        # The paper has no line breaks. Where one follows it must count, or every line would end in surprise.
+        return max(_log(probability + masses[row][_BREAK]), logprobs[row])
+
+    def log_word_starts(place: int) -> float:
+        """The log-probability of all that could stand where this word does."""
+        if place > 0 or has_space(0) or text[0].isspace():
+            return log_word_ends(place)
+        if is_first:  # this tokenizer starts a document without a space
+            return max(_log(1 - masses[0][_SPACE]), logprobs[0])
+        return 0.0  # the text carries on its context's last word
+
+    words = []
+    first = 0  # a word pays for the whitespace before it, so its tokens start where the last word's end
+    for word, start, end, _, stop in word_spans(tokenizer, text, tokens):
+        rows = slice(max(0, first - n_given), stop - n_given)
+        bits = plain_bits = entropy_bits = None
+        if first >= n_given:
+            plain = math.fsum(logprobs[rows])
+            bits = to_bits(log_word_starts(first) - plain - log_word_ends(stop))
+            plain_bits = to_bits(-plain)
+            entropy_bits = to_bits(entropies[rows.start])
+        words.append(Word(word, start, end, bits, plain_bits, entropy_bits, rows.start, rows.stop))
+        first = stop
+    return words
+
+
+def _log(probability: float) -> float:
+    return math.log(max(probability, 1e-300))

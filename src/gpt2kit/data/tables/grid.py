@@ -74,11 +74,7 @@ def from_grid(
     if is_inferred:
         header = _infer_header(first, rest)
         if header is None:
-            by_name = ", or a name from it as --text-column" if "text" in names else ""
-            raise DataError(
-                f"cannot tell whether {unit} {first.line} of {name} ({quote_cells(first.cells)}) "
-                f"is a header: pass --header or --no-header{by_name}"
-            )
+            raise _ask_about_header(f"{unit} {first.line} of {name}", first, names)
     has_header = header is not False
     headings = [cell.strip() if has_header else "" for cell in first.cells]
     body = rest if has_header else rows[start:]
@@ -125,6 +121,16 @@ def _infer_header(first: GridRow, rest: Sequence[GridRow]) -> bool | None:
     if len(stands_out) > 1 and all(stands_out) and {_kind(cell) for cell in first.cells} == {"word"}:
         return True
     return False if any(belongs) and not any(stands_out) else None
+
+
+def _ask_about_header(place: str, first: GridRow, names: Collection[str]) -> DataError:
+    # The user may have mistyped a column's name, so a few names are worth listing.
+    lacks = f", as it has no column {' or '.join(map(repr, sorted(names)))}" if 0 < len(names) < 5 else ""
+    by_name = ", or a name from it as --text-column" if "text" in names else ""
+    return DataError(
+        f"cannot tell whether {place} ({quote_cells(first.cells)}) is a header{lacks}: "
+        f"pass --header or --no-header{by_name}"
+    )
 
 
 def _kind(cell: str) -> str:

@@ -1,0 +1,95 @@
+"""A table's rows as texts to score: each alone, after a context, or continuing one another.
+
+Reading-time corpora have a word or a region in each row. A row's surprisal is only right after the
+rows that came before it, so those of one group are scored as one text.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import groupby, islice
+from typing import NamedTuple
+
+from gpt2kit.data.tables import Row, Table
+from gpt2kit.data.tables.table import fold
+from gpt2kit.scoring.result import Score
+from gpt2kit.scoring.scorer import Scorer
+from gpt2kit.scoring.windows import Progress
+from gpt2kit.scoring.words import opens_document
+
+_FEWEST_ROWS_AS_EVIDENCE = 3
+# Thai, Chinese and Japanese put no spaces between words, so several such characters are a phrase.
+_PHRASE = re.compile(r"\s|[\u0e00-\u0eff\u3040-\u9fff]{4}")
+
+
+class Stimulus(NamedTuple):
+    """One text, in the parts that the table's rows hold."""
+
+    context: str
+    parts: list[str]
+
+
+def read_stimuli(
+    table: Table, text_column: str, group_by: Sequence[str], context_column: str | None, context: str
+) -> list[Stimulus]:
+    """Gather the rows that have text.
+
+    Args:
+        table: Rows without text, and groups that are split, are added to its notes.
+        text_column: One of its columns, as are `group_by` and `context_column`.
+        group_by: Consecutive rows that agree in all of these are one text. With none, each row is.
+        context_column: What comes before a text and is not scored.
+        context: What comes before that, for every text.
+    """
+
+    def key(row: Row) -> tuple[str | int, ...]:
+        return tuple(table.text(row, column, required=True).strip() for column in group_by) or (row.number,)
+
+    stimuli = []
+    seen: set[str] = set()
+    returning = []
+    for values, group in groupby(table.complete_rows(text_column), key):
+        rows = list(group)
+        own_context = _context_of(table, rows, context_column) if context_column else ""
+        parts = [table.text(row, text_column).strip() for row in rows]
+        stimuli.append(Stimulus(f"{context.strip()} {own_context}".strip(), parts))
+        if fold(str(values)) in seen:
+            returning.append(rows[0])
+        seen.add(fold(str(values)))
+    table.note("only consecutive rows are joined, so a group's name starts a new text in {rows}", returning)
+    return stimuli
+
+
+def _context_of(table: Table, rows: list[Row], column: str) -> str:
+    """A group's context is in its first row. The others may repeat it."""
+    context = table.text(rows[0], column).strip()
+    for row in rows[1:]:
+        if table.text(row, column).strip() not in ("", context):
+            raise table.error(
+                row, f"{column!r} changes inside a group: a group has one context, in its first row"
+            )
+    return context
+
+
+def are_lone_words(stimuli: Sequence[Stimulus]) -> bool:
+    """Whether nearly every text is one word with nothing before it, as in a corpus that was not grouped."""
+    lone = sum(1 for context, parts in stimuli if not context and not _PHRASE.search(" ".join(parts)))
+    return len(stimuli) >= _FEWEST_ROWS_AS_EVIDENCE and lone >= 0.9 * len(stimuli)
+
+
+def score_stimuli(
+    scorer: Scorer, stimuli: Sequence[Stimulus], stride: int | None, words: bool, progress: Progress
+) -> Iterator[Score]:
+    """A `Score` for each part. Each stimulus opens a document, and its parts join with a space."""
+    tokenizer = scorer.checkpoint.tokenizer
+    contexts = scorer.document_contexts([stimulus.context for stimulus in stimuli])
+    openings = [
+        parts[0] if opens_document(tokenizer, context) else f" {parts[0]}"
+        for (_, parts), context in zip(stimuli, contexts, strict=True)
+    ]
+    firsts = scorer.passages(openings, contexts)
+    others = iter(scorer.continuations([f" {part}" for _, parts in stimuli for part in parts[1:]]))
+    documents = [
+        [first, *islice(others, len(stimulus.parts) - 1)]
+        for first, stimulus in zip(firsts, stimuli, strict=True)
+    ]
+    return scorer.score_each(documents, stride, words, progress)
