@@ -6,7 +6,7 @@ from functools import partial
 from itertools import islice
 from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
 import numpy as np
 
@@ -28,6 +28,7 @@ from gpt2kit.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from torch import nn
 
+    from gpt2kit.embeddings import Pooling, Text
     from gpt2kit.generation.chat import Message
     from gpt2kit.scoring import Score, ScoreOptions, Scorer, Text
 
@@ -50,7 +51,7 @@ def load(
 
     Args:
         source: A size ("124M"), Hub id, folder or file. Or a live module, whose weights are copied once it
-            has been shown to compute what GPT-2 does.
+            has been shown to compute what GPT-2 does. With engine="torch", a `GPTModel`'s hooks are honoured.
         precision: "float32" for the model's own answers, "int16" or "int8" (CPU), or "bfloat16" (GPU).
         device: "auto", "cpu", "cuda", "cuda:1" or "mps".
         engine: "auto", "numba" or "torch".
@@ -67,9 +68,11 @@ def load(
         The model, on its engine.
     """
     engine_options = {"precision": precision, "device": device, "engine": engine, "threads": threads}
+    if engine == "torch" and hasattr(source, "override_attention"):  # a GPTModel
+        engine_options["module"] = source
     build = partial(_build, engine_options=engine_options, draft=draft, prefix_cache=prefix_cache)
     if hasattr(source, "state_dict"):
-        checkpoint = _copy_module(source, options)  # type: ignore[arg-type]
+        checkpoint = _copy_module(source, options, "module" in engine_options)  # type: ignore[arg-type]
         return build(checkpoint).reloaded_by(partial(build, checkpoint))
     lm = build(open_checkpoint(source, **options))
     # Another process may have another working folder.
@@ -77,10 +80,12 @@ def load(
     return lm.reloaded_by(partial(_reopen, build, place, options))
 
 
-def _copy_module(module: "nn.Module", options: LoadOptions) -> Checkpoint:
-    from gpt2kit.modules import checkpoint_of
+def _copy_module(module: "nn.Module", options: LoadOptions, honours_hooks: bool) -> Checkpoint:
+    from gpt2kit.engines.pytorch.live_module import is_altered
+    from gpt2kit.modules import checkpoint_of, read_module
 
-    checkpoint = checkpoint_of(module, options.get("tokenizer"))
+    read = read_module if honours_hooks and is_altered(module) else checkpoint_of
+    checkpoint = read(module, options.get("tokenizer"))
     for name, value in options.items():
         if name != "tokenizer" and value not in (None, getattr(checkpoint.config, name, None)):
             raise ArgumentError(f"{name} does not apply to a live module: leave it out")
@@ -327,6 +332,46 @@ class LanguageModel(Reloadable):
             A `Score`, or a list of them for a list of texts.
         """
         return self.scorer.score(text, context, stride, **options)
+
+    @overload
+    def embed(
+        self,
+        texts: "Text | Iterable[Text]",
+        layer: int = ...,
+        pooling: Literal["mean", "last"] = ...,
+        stride: int | None = ...,
+    ) -> Floats: ...
+    @overload
+    def embed(
+        self, texts: "Text", layer: int = ..., pooling: "Pooling" = ..., stride: int | None = ...
+    ) -> Floats: ...
+    @overload
+    def embed(
+        self, texts: "Iterable[Text]", layer: int = ..., pooling: "Pooling" = ..., stride: int | None = ...
+    ) -> list[Floats]: ...
+    def embed(
+        self,
+        texts: "Text | Iterable[Text]",
+        layer: int = -1,
+        pooling: "Pooling" = "mean",
+        stride: int | None = None,
+    ) -> Floats | list[Floats]:
+        """Turn texts of any length into vectors: the hidden states of one layer.
+
+        Args:
+            texts: A list of strings or of lists of token ids. For one text alone, the result is that text's.
+            layer: As in transformers' `hidden_states`: 0 is the embeddings, and -1 is after the final norm.
+            pooling: A vector for each text, from the "mean" of its tokens or from the "last"; or one for
+                each "word" or "token".
+            stride: Tokens between the windows of a long text. Default: half a window.
+
+        Returns:
+            A float32 `[texts, width]` array. By word or token, a list with a `[words, width]` or
+            `[tokens, width]` array for each text.
+        """
+        from gpt2kit.embeddings import Embedder
+
+        return Embedder(self.engine, self.checkpoint, layer, pooling, stride).embed(texts)
 
     # What the methods above are made of, for the commands and the server.
 

@@ -17,7 +17,7 @@ from gpt2kit.system.terminal import print_to_stderr
 # The subcommands, under the headings that --help gives them.
 _HEADINGS = {
     "Generate": ("generate", "chat", "compare", "serve"),
-    "Measure and look inside": ("score", "evaluate", "lambada", "inspect"),
+    "Measure and look inside": ("score", "evaluate", "lambada", "embed", "inspect"),
     "Train": ("finetune", "classify"),
     "Checkpoints": ("info", "tokenize", "convert"),
 }
