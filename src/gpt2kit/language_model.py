@@ -28,7 +28,7 @@ from gpt2kit.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from torch import nn
 
-    from gpt2kit.embeddings import Pooling, Text
+    from gpt2kit.embeddings import Pooling
     from gpt2kit.generation.chat import Message
     from gpt2kit.scoring import Score, ScoreOptions, Scorer, Text
 
