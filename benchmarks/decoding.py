@@ -50,7 +50,7 @@ def medians(cases: dict[str, Callable[[int], Callable[[], object]]], rounds: int
 def report(seconds: dict[str, float]) -> None:
     first = next(iter(seconds.values()))
     for name, value in seconds.items():
-        print(f"{name:<52}{1000 * value:8.1f} ms {value / first:6.2f}x the time", flush=True)
+        print(f"{name:<58}{1000 * value:8.1f} ms {value / first:6.2f}x the time", flush=True)
     print()
 
 

@@ -154,6 +154,15 @@ def test_the_prefix_cache_forgets_the_least_recently_used(fresh):
     ]
 
 
+def test_the_prefix_cache_grows_past_a_window_only_once_a_text_comes_again(fresh):
+    prompts = [[n] * 200 for n in range(3)]
+    for cached in ([0, 0, 0], [0, 0, 199], [199, 199, 199]):
+        requests = [fresh.request([prompt], Options(1)) for prompt in prompts]
+        for request in requests:
+            list(fresh.complete(request))
+        assert [request.outputs[0].cached_tokens for request in requests] == cached
+
+
 def test_without_the_prefix_cache_nothing_is_kept_between_calls(folder, watch):
     lm = gpt2kit.load(folder, prefix_cache=False)
     lm.generate(STEM[:100], 1)

@@ -16,11 +16,6 @@ Model = Annotated[str, Option("--model", "-m", help="A size (124M, 355M, ...), H
 Json = Annotated[bool, Option("--json", help="Print one JSON object a line.")]
 
 
-Precision = Annotated[str, Option()]
-Device = Annotated[str, Option()]
-EngineName = Annotated[str, Option()]
-Threads = Annotated[int | None, Option()]
-NHeads = Annotated[int | None, Option()]
 TokenizerSource = Annotated[str | None, Option()]
 
 _reading = functools.partial(Option, rich_help_panel="Reading the model")

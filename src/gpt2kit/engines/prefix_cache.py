@@ -6,7 +6,7 @@ one goes first, and the others wait a step to find its prefix here.
 """
 
 from array import array
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from gpt2kit.system.locks import fork_safe_lock
 MAX_BYTES = 256 * 2**20  # or one full window, if that is more
 MIN_SHARED = 8  # tokens; fewer are computed as quickly as they are forked
 TOKEN_BYTES = array("i").itemsize
+_START_BYTES = MIN_SHARED * TOKEN_BYTES
 
 
 def pack(tokens: Sequence[int]) -> bytes:
@@ -32,13 +33,6 @@ def common_prefix_length(first: bytes, second: bytes) -> int:
     return int(differences[0]) if len(differences) else count
 
 
-def should_wait(prefix: bytes, cached: int, running: Iterable[bytes]) -> bool:
-    """Whether one of the `running` texts is about to compute usefully more of `prefix` than is cached."""
-    size = (cached + MIN_SHARED) * TOKEN_BYTES
-    wanted = prefix[:size]
-    return len(wanted) == size and any(text.startswith(wanted) for text in running)
-
-
 class Match(NamedTuple):
     """The longest cached prefix of a text."""
 
@@ -48,11 +42,18 @@ class Match(NamedTuple):
 
 
 class PrefixCache:
-    """Keeps the most recently used KV caches of one engine. Safe to call from several threads."""
+    """Keeps the most recently used KV caches of one engine. Safe to call from several threads.
+
+    It holds one window's worth until a text turns out to share a prefix, and `max_bytes` from then on. New
+    memory is slow to fault in, and work in which nothing is shared should not pay for it.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self.max_bytes = max(MAX_BYTES, engine.cache_bytes(engine.config.context_length))
+        self._window_bytes = engine.cache_bytes(engine.config.context_length)
+        self.max_bytes = max(MAX_BYTES, self._window_bytes)
+        self._has_seen_sharing = False
+        self._recent_starts: deque[bytes] = deque(maxlen=256)  # of stored texts, forgotten ones too
         self._entries: OrderedDict[tuple[bytes, int | None], Match] = OrderedDict()  # oldest first
         self._lock = fork_safe_lock()
 
@@ -60,12 +61,14 @@ class PrefixCache:
         """Forgets every text."""
         with self._lock:
             self._entries.clear()
+            self._recent_starts.clear()
 
     def match(self, text: bytes, top: int | None = None) -> Match:
         """The longest cached prefix of a packed text. With `top`, of those stored with such logprobs."""
-        start = text[: MIN_SHARED * TOKEN_BYTES]
+        start = text[:_START_BYTES]
         best, best_key = Match(), None
         with self._lock:
+            self._has_seen_sharing = self._has_seen_sharing or start in self._recent_starts
             for key, entry in self._entries.items():
                 stored, stored_top = key
                 if not stored.startswith(start) or top not in (None, stored_top):
@@ -78,6 +81,15 @@ class PrefixCache:
             if best_key:
                 self._entries.move_to_end(best_key)
         return best
+
+    def should_wait(self, prefix: bytes, match: Match, running: Iterable[bytes]) -> bool:
+        """Whether one of the `running` texts is about to compute usefully more of `prefix` than its match."""
+        size = match.length * TOKEN_BYTES + _START_BYTES
+        wanted = prefix[:size]
+        if len(wanted) < size or not any(text.startswith(wanted) for text in running):
+            return False
+        self._has_seen_sharing = True
+        return True
 
     def fork(self, match: Match, length: int, capacity: int) -> KVCache:
         """A KV cache of the caller's own, which starts with the first `length` tokens of a match."""
@@ -102,8 +114,10 @@ class PrefixCache:
                 if stored_top == top and text.startswith(stored):  # the new text has all of this one
                     del self._entries[stored, top]
             self._entries[text, top] = entry
+            self._recent_starts.append(text[:_START_BYTES])
+            limit = self.max_bytes if self._has_seen_sharing else self._window_bytes
             # Pages that two texts share are counted for both, so the true size is never more.
             size = sum(self.engine.cache_bytes(kept.length) for kept in self._entries.values())
-            while size > self.max_bytes:
+            while size > limit:
                 _, oldest = self._entries.popitem(last=False)
                 size -= self.engine.cache_bytes(oldest.length)

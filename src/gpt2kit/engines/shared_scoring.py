@@ -11,14 +11,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from gpt2kit.engines.prefix_cache import (
-    MIN_SHARED,
-    TOKEN_BYTES,
-    PrefixCache,
-    common_prefix_length,
-    pack,
-    should_wait,
-)
+from gpt2kit.engines.prefix_cache import MIN_SHARED, TOKEN_BYTES, PrefixCache, common_prefix_length, pack
 from gpt2kit.engines.protocol import Floats, Run, Scores
 
 # A call with this few runs may be one of a loop over the same context, so its contexts are kept even if
@@ -109,7 +102,7 @@ def _take_batch(prefix_cache: PrefixCache, pending: deque[_Item]) -> list[tuple[
     while pending and size < prefix_cache.max_bytes:
         item = pending.popleft()
         match = prefix_cache.match(item.prefix)
-        if should_wait(item.prefix, match.length, kept_texts):
+        if prefix_cache.should_wait(item.prefix, match, kept_texts):
             waiting.append(item)
             continue
         is_kept = item.wanted >= match.length + MIN_SHARED

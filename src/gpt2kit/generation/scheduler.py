@@ -8,7 +8,7 @@ again what the prefix cache has not kept. None of this changes a text.
 from collections import deque
 from dataclasses import dataclass, field
 
-from gpt2kit.engines.prefix_cache import PrefixCache, should_wait
+from gpt2kit.engines.prefix_cache import PrefixCache
 from gpt2kit.engines.protocol import Engine
 from gpt2kit.generation.beam_search import BeamSearch
 from gpt2kit.generation.choices import ChoiceSearch
@@ -140,7 +140,7 @@ class Scheduler:
         for state in admitted:
             if not state.is_started:
                 match = state.find_prefix(self._prefix_cache)
-                if should_wait(state.packed(), match.length, prefilling):
+                if self._prefix_cache.should_wait(state.packed(), match, prefilling):
                     continue
                 state.start(self._prefix_cache, match)
             if state.unread > 1:
