@@ -3,15 +3,14 @@
 import atexit
 import gc
 import sys
-from collections import Counter
 from importlib import import_module
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
 import gpt2kit
 from gpt2kit.cli import streams
+from gpt2kit.cli.subcommand import Subcommand
 from gpt2kit.system.terminal import print_to_stderr
 
 # The subcommands, under the headings that --help gives them.
@@ -35,23 +34,6 @@ def _root(version: Annotated[bool, typer.Option("--version", help="Show the vers
         raise typer.Exit
 
 
-class _Subcommand(TyperCommand):
-    """Refuses a repeated option, of which Typer would silently keep the last."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        _values, _leftovers, given = self.make_parser(ctx).parse_args(list(args))
-        for option, times in Counter(given).items():
-            if times > 1 and not option.multiple and not _is_plain_flag(option):
-                names = "/".join([*option.opts, *option.secondary_opts])
-                ctx.fail(f"{names} is given {times} times: give it once")
-        return super().parse_args(ctx, args)
-
-
-def _is_plain_flag(option: Any) -> bool:
-    """Whether it is like --json, which means the same when repeated, and unlike --draft/--no-draft."""
-    return option.is_flag and not option.secondary_opts
-
-
 def _build_command(arguments: list[str]) -> Any:
     app = typer.Typer(
         callback=_root,
@@ -63,7 +45,7 @@ def _build_command(arguments: list[str]) -> Any:
     # Only the verb that will run is imported, to keep start-up short.
     for verb in arguments[:1] if arguments[0] in VERBS else VERBS:
         function = getattr(import_module(f"gpt2kit.cli.{verb}"), verb)
-        app.command(verb, cls=_Subcommand, rich_help_panel=VERBS[verb])(function)
+        app.command(verb, cls=Subcommand, rich_help_panel=VERBS[verb])(function)
     root: Any = typer.main.get_command(app)
     for command in (root, *root.commands.values()):
         for parameter in command.get_params(typer.Context(command, **_CONTEXT)):
