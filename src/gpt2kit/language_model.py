@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 import numpy as np
 
 from gpt2kit.checkpoints import Checkpoint, LoadOptions, Source, open_checkpoint
-from gpt2kit.data.token_ids import as_token_ids
+from gpt2kit.data.token_ids import Text, as_token_ids
 from gpt2kit.engines import create_engine
 from gpt2kit.engines.prefix_cache import PrefixCache
 from gpt2kit.engines.protocol import Engine, Floats, Run
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
     from gpt2kit.embeddings import Pooling
     from gpt2kit.generation.chat import Message
-    from gpt2kit.scoring import Score, ScoreOptions, Scorer, Text
+    from gpt2kit.scoring import Score, ScoreOptions, Scorer
 
 
 _LOGITS_AT_ONCE = 128
@@ -300,20 +300,20 @@ class LanguageModel(Reloadable):
 
     @overload
     def score(
-        self, text: "Text", context: "Text" = ..., stride: int | None = ..., **options: "Unpack[ScoreOptions]"
+        self, text: Text, context: Text = ..., stride: int | None = ..., **options: "Unpack[ScoreOptions]"
     ) -> "Score": ...
     @overload
     def score(
         self,
-        text: "Iterable[Text]",
-        context: "Text | Iterable[Text]" = ...,
+        text: Iterable[Text],
+        context: Text | Iterable[Text] = ...,
         stride: int | None = ...,
         **options: "Unpack[ScoreOptions]",
     ) -> "list[Score]": ...
     def score(
         self,
-        text: "Text | Iterable[Text]",
-        context: "Text | Iterable[Text]" = "",
+        text: Text | Iterable[Text],
+        context: Text | Iterable[Text] = "",
         stride: int | None = None,
         **options: "Unpack[ScoreOptions]",
     ) -> "Score | list[Score]":

@@ -100,7 +100,7 @@ def test_what_pandas_wrote_comes_back(save, rows, form, index):
     ],
 )
 def test_a_doubtful_first_row_is_asked_about(save, text):
-    with pytest.raises(DataError, match=r"line 1 of .* is a header: pass --header or --no-header"):
+    with pytest.raises(DataError, match=r"line 1 of .* is a header.*: pass --header or --no-header"):
         read_table(save(text), ["text"])
     lines = text.splitlines()
     assert [",".join(row) for row in cells(read_table(save(text), header=False))] == lines

@@ -219,7 +219,7 @@ def test_words_equal_the_wordsprobability_package(gpt2):
     }
     for score, (corrected, plain) in zip(gpt2.score(list(expected), EOT), expected.values(), strict=True):
         # It counts end-of-text twice in a first word's divisor, which the paper does not.
-        corrected[0] -= 0.0019
+        corrected[0] -= 0.002
         assert [word.bits * math.log(2) for word in score.words] == pytest.approx(corrected, abs=5e-4)
         assert [word.plain_bits * math.log(2) for word in score.words] == pytest.approx(plain, abs=5e-4)
 

@@ -1,6 +1,6 @@
 """Token ids, as users pass them: a list, an array or a tensor."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Number
 from typing import Any
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from gpt2kit.errors import ArgumentError
 
 TokenIds = Sequence[int] | NDArray[np.integer]
+Text = str | TokenIds
 
 
 def is_token_ids(value: Any) -> bool:
@@ -17,6 +18,25 @@ def is_token_ids(value: Any) -> bool:
     if getattr(value, "ndim", None) == 1:
         value = value[:1].tolist()
     return isinstance(value, list | tuple | range) and len(value) > 0 and isinstance(value[0], Number)
+
+
+def is_one_text(value: Any) -> bool:
+    """Whether a value is a string or one text's ids, as against a list of texts."""
+    return isinstance(value, str) or is_token_ids(value)
+
+
+def as_texts(name: str, value: Any) -> list[Text]:
+    """One text or several, as a list. `name` is the argument's, for errors."""
+    if is_one_text(value):
+        return [value]
+    wanted = f"{name} must be a string or token ids, or a list of those"
+    if not isinstance(value, Iterable) or isinstance(value, bytes | bytearray | Mapping):
+        raise ArgumentError(f"{wanted}, not {type(value).__name__}")
+    items = list(value)
+    for index, item in enumerate(items):
+        if not is_one_text(item) and not (isinstance(item, list) and not item):
+            raise ArgumentError(f"{wanted}, but item {index} is {type(item).__name__}")
+    return items
 
 
 def as_token_ids(ids: Any, vocab_size: int) -> NDArray[np.integer]:

@@ -6,9 +6,10 @@ from itertools import islice
 
 import numpy as np
 
+from gpt2kit.data.token_ids import Text
 from gpt2kit.errors import DataError
 from gpt2kit.scoring.items import Item
-from gpt2kit.scoring.scorer import Scorer, Text
+from gpt2kit.scoring.scorer import Scorer
 from gpt2kit.scoring.windows import Progress
 
 

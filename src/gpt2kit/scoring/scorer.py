@@ -1,12 +1,12 @@
 """Scoring strings and token ids: one text, or many together."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypedDict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypedDict
 
 import numpy as np
 
 from gpt2kit.checkpoints import Checkpoint
-from gpt2kit.data.token_ids import TokenIds, as_token_ids, is_token_ids
+from gpt2kit.data.token_ids import Text, TokenIds, as_texts, as_token_ids, is_one_text
 from gpt2kit.engines.prefix_cache import PrefixCache
 from gpt2kit.engines.protocol import Scores, check_tokens
 from gpt2kit.errors import ArgumentError
@@ -14,8 +14,6 @@ from gpt2kit.scoring.result import Score
 from gpt2kit.scoring.windows import Passage, Progress, predict
 from gpt2kit.scoring.words import boundary_groups, opens_document
 from gpt2kit.tokenizer import NO_TOKEN
-
-Text = str | TokenIds
 
 _NO_SCORES = Scores(*(np.zeros(0, np.float32) for _ in Scores._fields))  # type: ignore[arg-type]
 
@@ -46,9 +44,9 @@ class Scorer:
         progress: Progress | None = None,
     ) -> Score | list[Score]:
         """As `LanguageModel.score`. All the texts are checked before any is run."""
-        texts = _as_texts("text", text)
-        contexts = _as_texts("context", context)
-        if _is_one_text(context):
+        texts = as_texts("text", text)
+        contexts = as_texts("context", context)
+        if is_one_text(context):
             contexts *= len(texts)
         elif len(contexts) != len(texts):
             raise ArgumentError(f"{len(contexts)} contexts for {len(texts)} texts: give one, or one for each")
@@ -57,7 +55,7 @@ class Scorer:
             if not len(passage.tokens):
                 raise _nothing_to_score("the text" if len(texts) == 1 else f"texts[{index}]", passage)
         scores = list(self.score_each([[passage] for passage in passages], stride, words, progress))
-        return scores[0] if _is_one_text(text) else scores
+        return scores[0] if is_one_text(text) else scores
 
     def passages(
         self, texts: Sequence[Text], contexts: Sequence[Text], special: bool = True
@@ -175,23 +173,6 @@ def _join(parts: Sequence[Passage]) -> Passage:
     if len(parts) == 1:
         return parts[0]
     return Passage(parts[0].context, np.concatenate([part.tokens for part in parts]))
-
-
-def _is_one_text(value: Any) -> bool:
-    return isinstance(value, str) or is_token_ids(value)
-
-
-def _as_texts(name: str, value: Any) -> list[Text]:
-    if _is_one_text(value):
-        return [value]
-    wanted = f"{name} must be a string or token ids, or a list of those"
-    if not isinstance(value, Iterable) or isinstance(value, bytes | bytearray | Mapping):
-        raise ArgumentError(f"{wanted}, not {type(value).__name__}")
-    items = list(value)
-    for index, item in enumerate(items):
-        if not _is_one_text(item) and not (isinstance(item, list) and not item):
-            raise ArgumentError(f"{wanted}, but item {index} is {type(item).__name__}")
-    return items
 
 
 def _nothing_to_score(name: str, passage: Passage) -> ArgumentError:
