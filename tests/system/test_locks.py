@@ -65,6 +65,25 @@ def test_a_child_finds_nested_locks_free_and_their_state_whole():
     run_python("-c", FORK_WHILE + NESTED_LOCKS)
 
 
+PROPERTY = """
+from gpt2kit.system.locks import fork_safe_cached_property
+
+class Slow:
+    @fork_safe_cached_property
+    def value(self):
+        time.sleep(0.01)
+        return object()
+
+slow = Slow()
+assert slow.value is slow.value
+fork_while([lambda: (Slow().value, time.sleep(0.001))], lambda: Slow().value, times=3)
+"""
+
+
+def test_a_child_computes_a_property_that_another_thread_was():
+    run_python("-c", FORK_WHILE + PROPERTY)
+
+
 GENERATION = """
 import gpt2kit
 

@@ -5,11 +5,15 @@ ever, and what it guards would stay half changed. So a fork first takes every lo
 then release them.
 """
 
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from threading import RLock
+from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakSet
+
+T = TypeVar("T")
 
 _FIRST_TIMEOUT_SECONDS = 0.01
 
@@ -29,6 +33,23 @@ def hold_across_fork(lock: RLock) -> None:
     """Make every fork wait for `lock`, which may be another library's."""
     with _registry_lock:
         _locks.add(lock)
+
+
+class fork_safe_cached_property(functools.cached_property[T]):
+    """A `cached_property` that no other thread is computing at a fork.
+
+    A child would hang on the lock that Python 3.11's own holds, or on that of a module half imported.
+    """
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        super().__init__(compute)
+        self._lock = fork_safe_lock()
+
+    if not TYPE_CHECKING:  # to editors, the base class's overloads give the type
+
+        def __get__(self, instance: Any, owner: Any = None) -> Any:
+            with self._lock:
+                return super().__get__(instance, owner)
 
 
 def _acquire_all() -> None:
