@@ -327,13 +327,13 @@ def test_a_key_then_two_instructions_and_undo_and_then_a_chat(visit, serve, inst
         page.get_by_label("Message").fill(said)
         page.keyboard.press("Enter")
         messages.append({"role": "user", "content": said})
-        reply = instruction_model.chat(messages, max_new_tokens=5, **SAMPLING).text
+        reply = instruction_model.chat(messages, max_new_tokens=5, **SAMPLING).text.lstrip()
         assert finished(page).lstrip() == reply
         assert page.locator("#conversation p").all_text_contents() == [each["content"] for each in messages]
         messages.append({"role": "assistant", "content": reply})
     assert_accessible(page)
     button(page, "Continue").click()
-    assert finished(page).lstrip() == instruction_model.chat(messages[:3], max_new_tokens=10, **SAMPLING).text
+    assert finished(page).lstrip() == instruction_model.chat(messages[:3], max_new_tokens=10, **SAMPLING).text.lstrip()
     for _ in range(2):
         button(page, "Undo").click()
     assert (shown(page).lstrip(), page.input_value("#message")) == (messages[1]["content"], "More")

@@ -2,6 +2,7 @@
 
 import asyncio
 import queue
+import sys
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
@@ -222,13 +223,9 @@ def _deliver(deltas: dict[Stream, list[Delta]]) -> None:
 
 def _warm_up(lm: LanguageModel) -> None:
     """Takes every path that compiles a kernel or touches a weight for the first time."""
-    lm.engine.draft()
+    lm.engine.draft(sys.maxsize)  # a server is in for many tokens, so its draft model pays
     prompt = [0, 0][: lm.config.context_length]
-    for options in (
-        Options(8, top_k=50, ignore_eos=True),
-        Options(4, top_p=0.9, logprobs=1, ignore_eos=True),
-    ):
-        scheduler = lm.scheduler()
-        scheduler.add(lm.request([prompt], options, score_prompt=bool(options.logprobs)))
-        while scheduler:
-            scheduler.step()
+    sampled = Options(8, top_k=50, ignore_eos=True)
+    scored = Options(4, top_p=0.9, repetition_penalty=1.1, logprobs=1, ignore_eos=True)
+    list(lm.complete(lm.request([prompt], sampled)))
+    list(lm.complete(lm.request([prompt], scored, score_prompt=True)))
