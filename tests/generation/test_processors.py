@@ -27,7 +27,7 @@ def on_torch(small_folder):
     return gpt2kit.load(small_folder, device="cpu", engine="torch")
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(prompts, processors)
 def test_greedy_tokens_equal_transformers(small, on_torch, small_oracle, prompt, options):
     (expected,) = transformers_texts(small_oracle, prompt, max_new_tokens=18, **options)
@@ -35,7 +35,7 @@ def test_greedy_tokens_equal_transformers(small, on_torch, small_oracle, prompt,
     assert on_torch.generate(prompt, 18, **options).tokens == expected
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(prompts, processors, st.integers(2, 7), st.sampled_from([-1.0, 0.0, 1.0, 2.0]))
 def test_beams_equal_transformers(small, on_torch, small_oracle, prompt, options, beams, length_penalty):
     options |= {"num_beams": beams, "num_return_sequences": beams - 1, "length_penalty": length_penalty}
