@@ -32,7 +32,7 @@ def test_the_circuits_notebook_finds_the_published_heads(tmp_path):
         ablated = float(printed["without five induction heads"])
         assert ablated > 3 * float(printed["without five of their neighbours"])
         assert "The last token decides from layer 8" in text
-        assert "ocean" in printed["steered"] and "ocean" not in printed["plain"]
+        assert " sea" in printed["steered"] and " sea" not in printed["plain"]
 
 
 def test_the_tour_runs_and_shows_what_its_text_describes(tmp_path):
