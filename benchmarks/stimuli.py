@@ -25,9 +25,10 @@ GROUPS = 10
 def options(corpus, arguments):
     lm = gpt2kit.load(arguments.model, arguments.precision)
     tokens = lm.tokenizer.encode(corpus[:400_000])
-    starts = count(0, 500)  # no context is used twice, or the prefix cache would answer
+    starts = count(0, 500)
 
     def fresh(n_options):
+        lm.prefix_cache.clear()  # so that each turn reuses the same pages, as it would once the cache is full
         start = next(starts)
         end = start + CONTEXT_TOKENS
         endings = [tokens[end + OPTION_TOKENS * n :][:OPTION_TOKENS] for n in range(n_options)]

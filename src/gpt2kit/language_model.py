@@ -299,7 +299,7 @@ class LanguageModel(Reloadable):
         return logits
 
     @overload
-    def score(
+    def score(  # type: ignore[overload-overlap]
         self, text: Text, context: Text = ..., stride: int | None = ..., **options: "Unpack[ScoreOptions]"
     ) -> "Score": ...
     @overload

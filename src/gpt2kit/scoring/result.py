@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from functools import cached_property
 
 from gpt2kit.engines.protocol import Scores
 from gpt2kit.errors import ArgumentError
 from gpt2kit.scoring import display
 from gpt2kit.scoring.windows import Passage
 from gpt2kit.scoring.words import WORD, Word, opens_document, score_words, to_bits
+from gpt2kit.system.locks import fork_safe_cached_property
 from gpt2kit.tokenizer import Tokenizer
 
 _DECODED_AT_ONCE = 2**16  # tokens
@@ -34,17 +34,17 @@ class Score:
         self._scores = scores  # may have one more row, for what follows the text
         self._tokenizer = tokenizer
 
-    @cached_property
+    @fork_safe_cached_property
     def tokens(self) -> list[int]:
         """The scored tokens' ids."""
         return self._passage.tokens.tolist()
 
-    @cached_property
+    @fork_safe_cached_property
     def logprobs(self) -> list[float]:
         """Each token's natural-log probability."""
         return self._scores.logprobs[: self.n_tokens].tolist()
 
-    @cached_property
+    @fork_safe_cached_property
     def entropies(self) -> list[float]:
         """The entropy of the prediction of each token, in nats: how unsure the model was before it."""
         return self._scores.entropies[: self.n_tokens].tolist()
@@ -53,17 +53,17 @@ class Score:
     def n_tokens(self) -> int:
         return len(self._passage.tokens)
 
-    @cached_property
+    @fork_safe_cached_property
     def n_words(self) -> int:
         """Whitespace-separated words. A model without a tokenizer has none, and no bytes."""
         return sum(1 for _ in WORD.finditer(self._scored_bytes().decode(errors="replace")))
 
-    @cached_property
+    @fork_safe_cached_property
     def n_bytes(self) -> int:
         """In UTF-8."""
         return len(self._scored_bytes())
 
-    @cached_property
+    @fork_safe_cached_property
     def logprob(self) -> float:
         """The sum of `logprobs`."""
         return math.fsum(self._scores.logprobs[: self.n_tokens])
@@ -88,7 +88,7 @@ class Score:
         """The figure to compare between tokenizers."""
         return to_bits(-self.logprob) / self.n_bytes if self.n_bytes else math.nan
 
-    @cached_property
+    @fork_safe_cached_property
     def text(self) -> str:
         """The whole text, with a first token that was given. Token ids are decoded, if they can be."""
         if self._passage.text is not None:
@@ -100,7 +100,7 @@ class Score:
         spelled = (b"".join(map(self.token_bytes, block.tolist())) for block in blocks)
         return b"".join([*map(self.token_bytes, self._given), *spelled]).decode(errors="surrogateescape")
 
-    @cached_property
+    @fork_safe_cached_property
     def words(self) -> list[Word]:
         """Each whitespace-separated word of the text, with its surprisal."""
         if self._tokenizer is None:

@@ -15,7 +15,7 @@ from gpt2kit.scoring.windows import Passage, Progress, predict
 from gpt2kit.scoring.words import boundary_groups, opens_document
 from gpt2kit.tokenizer import NO_TOKEN
 
-_NO_SCORES = Scores(*(np.zeros(0, np.float32) for _ in Scores._fields))  # type: ignore[arg-type]
+_NO_SCORES = Scores._make(np.zeros(0, np.float32) for _ in Scores._fields)
 
 
 class ScoreOptions(TypedDict, total=False):
@@ -126,7 +126,7 @@ class Scorer:
             for part in parts:
                 end = start + len(part.tokens)
                 rows = slice(start, end + 1 if past_end else end)
-                yield Score(part, Scores(*(field[rows] for field in scores)), tokenizer)
+                yield Score(part, Scores._make(field[rows] for field in scores), tokenizer)
                 start = end
         next(results, None)  # lets it make its last report
 

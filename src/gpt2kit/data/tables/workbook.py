@@ -76,7 +76,7 @@ def _read_sheets(path: Path) -> dict[str, list[GridRow]]:
             if sheet.typ != SheetTypeEnum.WorkSheet or sheet.visible != SheetVisibleEnum.Visible:
                 continue
             cells = workbook.get_sheet_by_name(sheet.name, load_merged_cells=False)
-            values = cells.to_python(skip_empty_area=False, preserve_errors=True)
+            values: list[Any] = cells.to_python(skip_empty_area=False, preserve_errors=True)
             rows = [GridRow(line, list(map(_spell, row))) for line, row in enumerate(values, 1)]
             sheets[sheet.name] = [row for row in rows if row.filled]
     return {title: rows for title, rows in sheets.items() if rows}
