@@ -42,6 +42,7 @@ RESULTS = {
     "prose": "a text",
     "runtimes": {
         "gpt2kit-float32": runtime(0, 1),
+        "gpt2kit-int16": runtime(0.000001, 1),
         "gpt2kit-int8": runtime(0.002, 1),
         "llama-F16": runtime(0.00002, 1),
         "llama-Q8_0": runtime(0.04, 1.05),
@@ -51,6 +52,7 @@ RESULTS = {
     "rows": {
         "generate": {
             "gpt2kit-float32": runs(9, 0.4, 0.5, 3),
+            "gpt2kit-int16": runs(9, 0.25, 0.25, 0.25),
             "gpt2kit-int8": runs(9, 0.5, 0.5, 0.5),
             "llama-F16": runs(1, 1.1, 1.1, 1.1),
             "llama-Q8_0": runs(1, 0.8, 0.8, 0.8),
@@ -85,14 +87,15 @@ def test_figures_from_logits_equal_torchs(length, vocabulary, threads):
 
 def test_each_precision_is_held_against_the_fastest_peer_of_its_class():
     text = markdown(RESULTS)
-    assert "| gpt2kit-float32 | llama-F16 | 2.20x | 2x, met |" in text
-    assert "| gpt2kit-int8 | llama-Q8_0 | 1.60x | 2x, **missed** |" in text
+    assert "| gpt2kit-float32 | llama-F16 | 2.20x | 2.6x, **missed** |" in text
+    assert "| gpt2kit-int16 | llama-F16 | 4.40x | 3x, met |" in text
+    assert "| gpt2kit-int8 | llama-Q8_0 | 1.60x | 3.3x, **missed** |" in text
     assert "| gpt2kit-float32 | exact | 256 |" in text
     assert "| ctranslate2-int8 | not usable | 1,280† |" in text
 
 
 @pytest.mark.parametrize(
-    ("change", "target"), [({"model": "355M"}, "1.8x, met"), ({"isa": "avx2"}, "1x, met")]
+    ("change", "target"), [({"model": "355M"}, "2.08x, met"), ({"isa": "avx2"}, "2.08x, met")]
 )
 def test_targets_follow_the_model_and_instruction_set(change, target):
     assert f"| llama-F16 | 2.20x | {target} |" in markdown(RESULTS | change)
@@ -122,9 +125,31 @@ def test_earlier_speeds_choose_peers_by_their_present_class():
     assert entrants("score", classes, RESULTS) == list(classes)
 
 
+def test_a_row_of_shared_work_is_for_float32_and_the_exact_peers_that_can_do_it():
+    classes = classes_of(RESULTS) | {"lm_eval-float32": "exact"}
+    assert entrants("shared", classes, None) == ["gpt2kit-float32", "llama-F16", "openvino-float32"]
+    assert entrants("hellaswag", classes, None) == ["gpt2kit-float32", "lm_eval-float32"]
+    assert entrants("bad_words", classes, None) == ["gpt2kit-float32"]
+    assert "lm_eval-float32" not in entrants("generate", classes, None)
+
+
+def test_controls_are_paired_and_unequal_hellaswag_scores_are_a_miss():
+    pairs = [
+        {"seconds": own, "control_seconds": one} for own, one in ((9, 1), (0.3, 0.2), (0.6, 0.4), (1, 0.1))
+    ]
+    hellaswag = {
+        "gpt2kit-float32": [{"seconds": 5, "right": [73, 91]}],
+        "llama-F16": [{"seconds": 35, "right": [73, 90]}],
+    }
+    text = markdown(RESULTS | {"rows": {"options": {"gpt2kit-float32": pairs}, "hellaswag": hellaswag}})
+    assert "| 600 | one option | 200 | 1.50x | at most 1.6x, met |" in text
+    assert "| llama-F16 | 7.00x† | 6x, met |" in text
+    assert "| gpt2kit-float32 | 73 | 91 | equal, **missed** |" in text
+
+
 def test_the_chart_leaves_out_what_is_not_usable():
     panel = draw(RESULTS).axes[0]
-    assert [round(bar.get_width()) for bar in panel.patches] == [256, 116, 64, 256, 160]
+    assert [round(bar.get_width()) for bar in panel.patches] == [512, 256, 116, 64, 256, 160]
 
 
 def test_mistakes_are_named(tmp_path):

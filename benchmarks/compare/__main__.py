@@ -16,8 +16,9 @@ from tokenizers import Tokenizer
 from benchmarks.compare.conversion import ModelFiles
 from benchmarks.compare.environments import ISAS, BenchmarkError, isa_variables, say
 from benchmarks.compare.quality import assess
-from benchmarks.compare.report import BASELINES, markdown
+from benchmarks.compare.report import NAMED_TARGETS, markdown
 from benchmarks.compare.results import (
+    EXACT,
     FORMAT_VERSION,
     Results,
     classes_of,
@@ -26,8 +27,15 @@ from benchmarks.compare.results import (
     typical,
     write_json,
 )
-from benchmarks.compare.runtimes import Runtime, all_runtimes
-from benchmarks.compare.timing import COMMAND_RUNTIMES, STAY_IN, command_turns, row_turns, take_turns
+from benchmarks.compare.runtimes import OUR_INT8, Runtime, all_runtimes, library_of
+from benchmarks.compare.timing import (
+    COMMAND_RUNTIMES,
+    STAY_IN,
+    command_turns,
+    hellaswag_turns,
+    row_turns,
+    take_turns,
+)
 from benchmarks.compare.workers import Pool
 from benchmarks.compare.workloads import ROWS, Corpus, find_prose
 from gpt2kit.config import SIZES
@@ -67,15 +75,17 @@ def choose_runtimes(patterns: list[str], isa: str) -> dict[str, Runtime]:
     return {name: runtime for name, runtime in runtimes.items() if name in chosen}
 
 
-def entrants(row: str, classes: dict[str, str], earlier: Results | None) -> list[str]:
-    """All runtimes, less those whose earlier speed is far behind the leaders of the present classes."""
-    seconds = {
-        name: typical(runs) for name, runs in (earlier["rows"].get(row, {}) if earlier else {}).items()
-    }
-    kept = contenders(seconds, classes, STAY_IN[-1])
-    if row == "generate":
-        kept |= {peer + suffix for _, peer, _ in BASELINES for suffix in ("", "-flash")}
-    return [name for name in classes if name in kept or name not in seconds]
+def entrants(key: str, classes: dict[str, str], earlier: Results | None) -> list[str]:
+    """The runtimes that a row is for, less peers whose earlier speed is far behind their class's."""
+    row = ROWS[key]
+    peers = {name for name in classes if library_of(name) in row.libraries}
+    if OUR_INT8 not in row.targets:
+        peers = {name for name in peers if classes[name] == EXACT}
+    if earlier:
+        seconds = {name: typical(runs) for name, runs in earlier["rows"].get(key, {}).items()}
+        named = {peer for target in NAMED_TARGETS if target.row == key for peer in target.peers}
+        peers -= set(seconds) - contenders(seconds, classes, STAY_IN[-1]) - named
+    return [name for name in classes if name in row.targets or name in peers]
 
 
 def processor() -> str:
@@ -124,7 +134,10 @@ def compare(options: argparse.Namespace) -> Results:
                 runs = take_turns(names, command_turns(runtimes, pool, corpus), options.rounds, None)
             else:
                 say(ROWS[row].title)
-                turns = row_turns(ROWS[row], runtimes, pool, corpus)
+                if row == "hellaswag":
+                    turns = hellaswag_turns(runtimes, pool)
+                else:
+                    turns = row_turns(ROWS[row], runtimes, pool, corpus)
                 names = entrants(row, classes, earlier)
                 runs = take_turns(names, turns, options.rounds, None if options.repeat_all else classes)
             results["rows"][row] = runs

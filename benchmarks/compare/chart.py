@@ -8,9 +8,9 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from benchmarks.compare.environments import BenchmarkError
-from benchmarks.compare.report import rate, timed_rows, title
+from benchmarks.compare.report import rate, rate_rows, title
 from benchmarks.compare.results import EXACT, USABLE, Results, classes_of, is_single, read_results
-from benchmarks.compare.runtimes import OURS
+from benchmarks.compare.runtimes import OURS, library_of
 from benchmarks.compare.workloads import ROWS
 from gpt2kit import Error
 from gpt2kit.system.atomic import atomic_path
@@ -29,15 +29,15 @@ def _best_of_each_library(rates: dict[str, float], classes: dict[str, str]) -> l
     for kind in (EXACT, USABLE):
         for name in sorted(rates, key=lambda name: -rates[name]):
             if classes[name] == kind:
-                best.setdefault((name if name in OURS else name.split("-")[0], kind), name)
+                best.setdefault((name if name in OURS else library_of(name), kind), name)
     return list(best.values())
 
 
 def draw(results: Results) -> Figure:
-    rows, classes = timed_rows(results), classes_of(results)
+    rows, classes = rate_rows(results), classes_of(results)
     if not rows:
         raise BenchmarkError("these results have no timed row to draw")
-    figure = Figure(figsize=(10, 0.4 + 2.6 * (len(rows) // 2 + 1)), layout="constrained")
+    figure = Figure(figsize=(10, 0.4 + 3 * (len(rows) // 2 + 1)), layout="constrained")
     figure.suptitle(f"Tokens a second: {title(results)}")
     panels = list(figure.subplots(len(rows) // 2 + 1, 2).flat)
     for panel, (key, runs) in zip(panels, rows.items(), strict=False):

@@ -60,6 +60,11 @@ class ModelFiles:
                 "benchmarks.compare.adapters.llama",
             ]
             return [*quantiser, self.source("F32.gguf"), out, out.stem]
+        if form.startswith("onnx-"):
+            exporter = [str(python_of("onnx-exporter", self.cache)), "-m", "benchmarks.compare.export_onnx"]
+            if form == "onnx-fp32":
+                return [*exporter, "export", self.original, out]
+            return [*exporter, "quantise", self.source("onnx-fp32"), out]
         tool = [str(python_of("converters", self.cache)), "-m"]
         if form == "ctranslate2":  # it quantises as it loads
             tool += ["ctranslate2.converters.transformers", "--copy_files", "tokenizer.json"]

@@ -32,12 +32,15 @@ _TORCH = "torch==2.13.0"
 _TOKENIZERS = "tokenizers==0.23.3"
 _CTRANSLATE2 = "ctranslate2==4.9.5"
 _OPENVINO = ("openvino==2026.4.1", "openvino-tokenizers==2026.4.1.0")
+_TRANSFORMERS = "transformers==5.27.1"
+_ONNXRUNTIME = "onnxruntime==1.32.0"
 _LLAMA = ("llama-cpp-python==0.3.38", _NUMPY)
 _HASWELL = " ".join(f"-DGGML_{name}=ON" for name in ("SSE42", "AVX", "AVX2", "FMA", "F16C", "BMI2"))
 
 # OpenVINO and its tools fall back to a silent stub when their telemetry package is absent.
 RECIPES = {
-    "transformers": Recipe((_TORCH, "transformers==5.27.1", _TOKENIZERS, _NUMPY)),
+    "transformers": Recipe((_TORCH, _TRANSFORMERS, _TOKENIZERS, _NUMPY)),
+    "lm-eval": Recipe((_TORCH, "lm-eval[hf]==0.4.13", _TRANSFORMERS, _TOKENIZERS, _NUMPY)),
     "llama-native": Recipe(_LLAMA, cmake_args="-DGGML_NATIVE=ON"),
     "llama-avx2": Recipe(_LLAMA, cmake_args=f"-DGGML_NATIVE=OFF {_HASWELL}"),
     "ctranslate2": Recipe((_CTRANSLATE2, _TOKENIZERS, _NUMPY)),
@@ -45,6 +48,19 @@ RECIPES = {
     "converters": Recipe(
         (_TORCH, "transformers==5.15.1", "optimum-intel==2.4.0", "nncf==3.4.0", *_OPENVINO, _CTRANSLATE2),
         remove=("openvino-telemetry", "torchvision"),  # the exporter fails where torchvision cannot load
+    ),
+    "onnxruntime": Recipe((_ONNXRUNTIME, _TOKENIZERS, _NUMPY)),
+    # ONNX Runtime's exporter, and its fusion of attention, need an old transformers.
+    "onnx-exporter": Recipe(
+        (
+            _TORCH,
+            "transformers==4.37.2",
+            "onnx==1.23.2",
+            "onnx-ir==1.2.0",
+            _ONNXRUNTIME,
+            "psutil==7.2.2",
+            _NUMPY,
+        )
     ),
 }
 
@@ -105,7 +121,7 @@ def isa_variables(isa: str) -> dict[str, str]:
         "OPENBLAS_CORETYPE": "Haswell",
         "ONEDNN_MAX_CPU_ISA": "AVX2",
         "OV_CPU_MAX_ISA": "AVX2",  # OpenVINO crashes if only its oneDNN is held back
-        "HIDE_AVX512": "1" if features.get("avx512f") else "",  # for its MLAS, which obeys neither
+        "HIDE_AVX512": "1" if features.get("avx512f") else "",  # for MLAS, which obeys neither
         "MKL_ENABLE_INSTRUCTIONS": "AVX2",
         "ATEN_CPU_CAPABILITY": "avx2",
         "CT2_FORCE_CPU_ISA": "AVX2",

@@ -4,16 +4,32 @@ import argparse
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from statistics import median
+from typing import NamedTuple
 
 from benchmarks.compare.environments import BenchmarkError
 from benchmarks.compare.results import Results, Runs, classes_of, is_single, leaders, read_results, typical
-from benchmarks.compare.runtimes import OUR_FLOAT32, OUR_INT8, OURS, REFERENCE
+from benchmarks.compare.runtimes import OUR_FLOAT32, OUR_INT8, OUR_INT16, OURS, REFERENCE
 from benchmarks.compare.workloads import ROWS
 
-TARGET_SHARES = {"124M": 1.0, "355M": 0.9}  # of each row's target; other models have none
-BASELINES = ((OUR_FLOAT32, "llama-F32", 1), (OUR_FLOAT32, REFERENCE, 3), (OUR_INT8, "llama-Q8_0", 1.5))
+
+class NamedTarget(NamedTuple):
+    """A speed to reach against the fastest of certain peers, whichever leads the row."""
+
+    row: str
+    ours: str
+    peers: tuple[str, ...]
+    ratio: float
+
+
+NAMED_TARGETS = (
+    NamedTarget("generate", OUR_FLOAT32, ("llama-F32", "llama-F32-flash"), 1),
+    NamedTarget("generate", OUR_FLOAT32, (REFERENCE,), 3),
+    NamedTarget("generate", OUR_INT8, ("llama-Q8_0", "llama-Q8_0-flash"), 1.5),
+    NamedTarget("beams", OUR_FLOAT32, (REFERENCE, "ctranslate2-float32"), 2.5),
+)
 COMMAND_TIME_LIMITS = {"llama-F32": 1.5, REFERENCE: 0.2}  # on 124M, as shares of the peer's time
-COMMAND_MEGABYTES = {OUR_FLOAT32: 900, OUR_INT8: 400}
+COMMAND_MEGABYTES = {OUR_FLOAT32: 900, OUR_INT16: 550, OUR_INT8: 400}
 
 
 def _table(header: list[str], lines: Iterable[list[str]]) -> str:
@@ -30,27 +46,42 @@ def _verdict(target: str, met: bool) -> str:
 
 
 def timed_rows(results: Results) -> dict[str, dict[str, Runs]]:
-    return {key: results["rows"][key] for key in ROWS if key in results["rows"]}
+    return {key: results["rows"][key] for key in ROWS if results["rows"].get(key)}
+
+
+def rate_rows(results: Results) -> dict[str, dict[str, Runs]]:
+    """The rows that are shown in tokens a second."""
+    return {key: runs for key, runs in timed_rows(results).items() if ROWS[key].counted_tokens}
 
 
 def rate(key: str, runs: Runs) -> float:
     return ROWS[key].counted_tokens / typical(runs)
 
 
-def speed_table(results: Results) -> str:
-    rows = timed_rows(results)
-
+def _runtime_table(results: Results, unit: str, rows: dict[str, dict[str, Runs]]) -> str:
     def cell(key: str, name: str) -> str:
-        return f"{rate(key, runs):,.0f}{_mark(runs)}" if (runs := rows[key].get(name)) else ""
+        if not (runs := rows[key].get(name)):
+            return ""
+        figure = rate(key, runs) if ROWS[key].counted_tokens else 1000 * typical(runs)
+        return f"{figure:,.0f}{_mark(runs)}"
 
+    lines = ([name, kind, *(cell(key, name) for key in rows)] for name, kind in classes_of(results).items())
     return _table(
-        ["tokens a second", "class", *(ROWS[key].title for key in rows)],
-        (
-            [name, kind, *(cell(key, name) for key in rows)]
-            for name, kind in classes_of(results).items()
-            if rows
-        ),
+        [unit, "class", *(ROWS[key].title for key in rows)], (line for line in lines if any(line[2:]))
     )
+
+
+def speed_table(results: Results) -> str:
+    return _runtime_table(results, "tokens a second", rate_rows(results))
+
+
+def time_table(results: Results) -> str:
+    rows = {
+        key: runs
+        for key, runs in timed_rows(results).items()
+        if ROWS[key].libraries and not ROWS[key].counted_tokens
+    }
+    return _runtime_table(results, "milliseconds", rows)
 
 
 def _ratio(runs: dict[str, Runs], ours: str, peer: str, target: float | None) -> list[str]:
@@ -59,28 +90,53 @@ def _ratio(runs: dict[str, Runs], ours: str, peer: str, target: float | None) ->
     return [ours, peer, f"{ratio:.2f}x{_mark(runs[ours], runs[peer])}", verdict]
 
 
+def _target_share(results: Results) -> float:
+    """Of each target. 355M and AVX2 alone must reach four fifths, and other models have no targets."""
+    if results["model"] not in ("124M", "355M"):
+        return 0
+    return 1 if (results["model"], results["isa"]) == ("124M", "native") else 0.8
+
+
 def ratio_table(results: Results) -> str:
     classes, lines = classes_of(results), []
-    # With AVX-512 off, the target is to lead.
-    native, share = results["isa"] == "native", TARGET_SHARES.get(results["model"], 0)
     for key, runs in timed_rows(results).items():
         seconds = {name: typical(runs[name]) for name in runs}
-        for ours, target in zip(OURS, ROWS[key].targets, strict=True):
+        for ours, target in ROWS[key].targets.items():
             if ours in runs and (peers := leaders(seconds, classes, ours)):
                 lines.append(
-                    [ROWS[key].title, *_ratio(runs, ours, peers[0], target * share if native else 1)]
+                    [ROWS[key].title, *_ratio(runs, ours, peers[0], (target or 0) * _target_share(results))]
                 )
     return _table(["work", "runtime", "fastest peer of its class", "ratio", "target"], lines)
 
 
-def baseline_table(results: Results) -> str:
-    runs, lines = results["rows"].get("generate", {}), []
-    for ours, peer, target in BASELINES:
-        variants = [name for name in (peer, f"{peer}-flash") if name in runs]
-        if ours in runs and variants:
-            fastest = min(variants, key=lambda name: typical(runs[name]))
-            lines.append(_ratio(runs, ours, fastest, target))
-    return _table([ROWS["generate"].title, "against", "ratio", "target"], lines)
+def named_peer_table(results: Results) -> str:
+    lines = []
+    for key, ours, peers, target in NAMED_TARGETS:
+        runs = results["rows"].get(key, {})
+        if ours in runs and (present := [name for name in peers if name in runs]):
+            fastest = min(present, key=lambda name: typical(runs[name]))
+            lines.append([ROWS[key].title, *_ratio(runs, ours, fastest, target)])
+    return _table(["work", "runtime", "against", "ratio", "target"], lines)
+
+
+def control_table(results: Results) -> str:
+    lines = []
+    for key, row_runs in timed_rows(results).items():
+        if (control := ROWS[key].control) and (runs := row_runs.get(OUR_FLOAT32)):
+            ratio = median(run["seconds"] / run["control_seconds"] for run in runs[1:])
+            times = [f"{1000 * typical(runs, figure):,.0f}" for figure in ("seconds", "control_seconds")]
+            verdict = _verdict(f"at most {control.limit:.3g}x", ratio <= control.limit)
+            lines.append(
+                [ROWS[key].title, times[0], control.title, times[1], f"{ratio:.2f}x{_mark(runs)}", verdict]
+            )
+    return _table([OUR_FLOAT32, "ms", "against itself", "ms", "time ratio", "target"], lines)
+
+
+def hellaswag_table(results: Results) -> str:
+    right = {name: runs[0]["right"] for name, runs in results["rows"].get("hellaswag", {}).items()}
+    verdict = _verdict("equal", len(set(map(tuple, right.values()))) == 1) if len(right) > 1 else ""
+    header = [ROWS["hellaswag"].title, "right", "right, normalised", "target"]
+    return _table(header, ([name, *map(str, counts), verdict] for name, counts in right.items()))
 
 
 def command_table(results: Results) -> str:
@@ -123,7 +179,16 @@ def markdown(results: Results) -> str:
     method = (
         f"{results['date']}; medians of {results['rounds']} after a warm-up; text from {results['prose']}"
     )
-    tables = [table(results) for table in (speed_table, ratio_table, baseline_table, command_table)]
+    makers = (
+        speed_table,
+        time_table,
+        ratio_table,
+        named_peer_table,
+        control_table,
+        hellaswag_table,
+        command_table,
+    )
+    tables = [table(results) for table in makers]
     legend = "† A single run. An empty cell was not measured." if "†" in "".join(tables) else ""
     versions = "; ".join(dict.fromkeys(runtime["description"] for runtime in results["runtimes"].values()))
     parts = [f"{title(results)}; {method}.", *tables, legend, quality_table(results), f"{versions}."]

@@ -6,13 +6,13 @@ from statistics import fmean, geometric_mean, median
 from typing import Any
 
 from benchmarks.compare.environments import BenchmarkError
-from benchmarks.compare.runtimes import OUR_FLOAT32, OUR_INT8, OURS
+from benchmarks.compare.runtimes import OUR_FLOAT32, OUR_INT8, OUR_INT16, OURS
 
 FORMAT_VERSION = 1
 EXACT_KL = 0.0001
 USABLE_PERPLEXITY = 1.1
 EXACT, USABLE, NOT_USABLE = "exact", "usable", "not usable"
-RIVAL_CLASSES = {OUR_FLOAT32: (EXACT,), OUR_INT8: (EXACT, USABLE)}
+RIVAL_CLASSES = {OUR_FLOAT32: (EXACT,), OUR_INT16: (EXACT,), OUR_INT8: (EXACT, USABLE)}
 
 Results = dict[str, Any]
 Runs = list[dict[str, Any]]  # one runtime's on one row: the warm-up, then a run a round

@@ -16,9 +16,14 @@ class Runtime:
     variables: dict[str, str] = field(default_factory=dict)
 
 
-OUR_FLOAT32, OUR_INT8 = OURS = ("gpt2kit-float32", "gpt2kit-int8")
+OUR_FLOAT32, OUR_INT16, OUR_INT8 = OURS = ("gpt2kit-float32", "gpt2kit-int16", "gpt2kit-int8")
 REFERENCE = "transformers-float32"
 _FLOAT32 = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"}
+
+
+def library_of(name: str) -> str:
+    """The library that a runtime's name starts with."""
+    return name.partition("-")[0]
 
 
 def all_runtimes(isa: str) -> dict[str, Runtime]:
@@ -51,4 +56,9 @@ def all_runtimes(isa: str) -> dict[str, Runtime]:
             ("int8", "int8", {}),
         )
     ]
+    runtimes += [
+        Runtime(f"onnxruntime-{name}", "onnxruntime", "ort", f"onnx-{weights}", {})
+        for name, weights in (("float32", "fp32"), ("int8", "int8"))
+    ]
+    runtimes.append(Runtime("lm_eval-float32", "lm-eval", "harness", "original", {"dtype": "float32"}))
     return {runtime.name: runtime for runtime in runtimes}

@@ -12,7 +12,7 @@ from benchmarks.compare.environments import BenchmarkError, run, say
 from benchmarks.compare.results import Runs, contenders
 from benchmarks.compare.runtimes import OURS, REFERENCE, Runtime
 from benchmarks.compare.workers import Pool, Worker
-from benchmarks.compare.workloads import Corpus, Row
+from benchmarks.compare.workloads import HELLASWAG_ITEMS, Corpus, Row, find_hellaswag
 
 # The share of its class leader's speed that keeps a peer in: after the warm-up, where first-time costs
 # may hide its real speed, and after the first round.
@@ -37,27 +37,55 @@ def take_turns(
         if classes is not None and number < len(STAY_IN):
             best = {name: min(one["seconds"] for one in runs[name]) for name in names}
             names = [name for name in names if name in contenders(best, classes, STAY_IN[number])]
-    return runs
+    return {name: done for name, done in runs.items() if done}
 
 
 def row_turns(row: Row, runtimes: dict[str, Runtime], pool: Pool, corpus: Corpus) -> Iterator[Turn]:
     primed: WeakSet[Worker] = WeakSet()
+
+    def fresh_input(prompt_tokens: int, new_tokens: int, seed: int) -> dict[str, Any]:
+        texts = [corpus.fresh(prompt_tokens) for _ in range(row.prompts)]
+        prefix = {"prefix": corpus.fresh(row.prefix_tokens)} if row.prefix_tokens else {}
+        return {"texts": texts, "new_tokens": new_tokens, "seed": seed, **prefix}
+
     # Where reading is the timed work, buffers must have grown to its full size.
-    primer = [corpus.fresh(16 if row.new_tokens > 1 else row.prompt_tokens) for _ in range(row.prompts)]
+    primer_tokens = min(16, row.prompt_tokens) if row.new_tokens > 1 else row.prompt_tokens
+    primer = fresh_input(primer_tokens, min(row.new_tokens, 4), seed=0)
 
     def turn(name: str) -> dict[str, Any]:
         worker = pool.get(runtimes[name])
         if worker not in primed:  # loading and compiling belong to no run, not even the warm-up
-            worker.ask(row.action, texts=primer, new_tokens=min(row.new_tokens, 4), seed=0)
+            worker.ask(row.action, **primer, **row.options)
             primed.add(worker)
-        done = worker.ask(row.action, texts=texts, new_tokens=row.new_tokens, seed=seed)
-        if done["tokens"] != row.expected_tokens:
-            raise BenchmarkError(f"{name} gave {done['tokens']} tokens instead of {row.expected_tokens}")
+        done = worker.ask(row.action, **work, **row.options)
+        # The first token of a text that has no prefix is not scored.
+        expected = row.prompts * (row.new_tokens or row.prompt_tokens - (0 if row.prefix_tokens else 1))
+        if done["tokens"] != expected:
+            raise BenchmarkError(f"{name} gave {done['tokens']} tokens instead of {expected}")
+        if row.control and name in OURS:
+            worker.ask("clear_prefix_cache")
+            done["control_seconds"] = worker.ask(row.action, **work | {"texts": work["texts"][:1]})["seconds"]
         return done
 
-    for seed in count(1):  # noqa: B007 (`turn` reads it)
-        texts = [corpus.fresh(row.prompt_tokens) for _ in range(row.prompts)]
+    for seed in count(1):
+        work = fresh_input(row.prompt_tokens, row.new_tokens, seed)
         yield turn
+
+
+def hellaswag_turns(runtimes: dict[str, Runtime], pool: Pool) -> Iterator[Turn]:
+    """One turn each: the items are fixed, and no prompt may be used twice."""
+    if (source := find_hellaswag()) is None:
+        say("  left out: it needs hellaswag_val.jsonl in the folder that GPT2KIT_DATA names")
+        return
+    lines = source.read_text(encoding="utf-8").splitlines()
+    items = [json.loads(line) for line in lines[: HELLASWAG_ITEMS + 4]]
+
+    def turn(name: str) -> dict[str, Any]:
+        worker = pool.get(runtimes[name])
+        worker.ask("multiple_choice", items=items[HELLASWAG_ITEMS:])  # loads and compiles
+        return worker.ask("multiple_choice", items=items[:HELLASWAG_ITEMS])
+
+    yield turn
 
 
 def command_turns(runtimes: dict[str, Runtime], pool: Pool, corpus: Corpus) -> Iterator[Turn]:

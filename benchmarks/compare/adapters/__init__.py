@@ -1,7 +1,7 @@
 """One class per runtime, each imported in that runtime's own environment. Only NumPy is common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ class Generated(NamedTuple):
 
 
 class Adapter(ABC):
-    """Every call starts from an empty cache, and takes and gives text, so that tokenising is timed."""
+    """Calls take and give text, so that tokenising is timed. `workloads.py` says which library does which."""
 
     @abstractmethod
     def describe(self) -> str:
@@ -33,6 +33,27 @@ class Adapter(ABC):
         done = self.generate([prompt], new_tokens, seed)
         assert done.first_token_at is not None
         return done, perf_counter() - done.first_token_at
+
+    @abstractmethod
+    def after_prefix(self, prefix: str, tails: list[str], new_tokens: int, seed: int) -> Generated:
+        """`generate` for prompts that share `prefix`, through the runtime's own way to read it once.
+
+        The prefix stays cached until a call with another.
+        """
+
+    def score_options(self, context: str, options: list[str]) -> Sequence[float] | np.ndarray:
+        """The log-probability of each token of these equally long options, reading the context once."""
+        raise NotImplementedError
+
+    def beam_search(self, prompt: str, new_tokens: int, beams: int) -> Generated:
+        """The best sequence of exactly `new_tokens`."""
+        raise NotImplementedError
+
+    def multiple_choice(self, path: str) -> Callable[[], tuple[int, int]]:
+        """Readies a file of HellaSwag items. The function that it gives is what is timed: it counts
+        the items that are right, by log-probability and by log-probability a character.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def score(self, text: str) -> Sequence[float] | np.ndarray:

@@ -1,6 +1,6 @@
-"""gpt2kit, through its public interface alone."""
+"""gpt2kit, through its public interface, and the calls that `gpt2kit evaluate` makes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -10,6 +10,9 @@ from llvmlite.binding import get_host_cpu_name
 
 import gpt2kit
 from benchmarks.compare.adapters import TEMPERATURE, TOP_K, Adapter, Generated
+from gpt2kit.data.tables import read_table
+from gpt2kit.scoring.items import Columns, read_items
+from gpt2kit.scoring.multiple_choice import Accuracy, answer_each
 
 _SAMPLING: dict[str, Any] = {"temperature": TEMPERATURE, "top_k": TOP_K, "ignore_eos": True}
 
@@ -21,8 +24,8 @@ class Runtime(Adapter):
     def describe(self) -> str:
         return f"gpt2kit {gpt2kit.__version__}, compiled for {numba.config.CPU_NAME or get_host_cpu_name()}"
 
-    def generate(self, prompts: list[str], new_tokens: int, seed: int) -> Generated:
-        done = self.lm.generate(prompts, max_new_tokens=new_tokens, seed=seed, **_SAMPLING)
+    def generate(self, prompts: list[str], new_tokens: int, seed: int, **processors: Any) -> Generated:
+        done = self.lm.generate(prompts, max_new_tokens=new_tokens, seed=seed, **_SAMPLING, **processors)
         return Generated([one.text for one in done], sum(len(one.tokens) for one in done))
 
     def after_prompt(self, prompt: str, new_tokens: int, seed: int) -> tuple[Generated, float]:
@@ -30,9 +33,31 @@ class Runtime(Adapter):
         # call is subtracted; it runs second, so that warmer caches count against gpt2kit.
         start = perf_counter()
         done = self.generate([prompt], new_tokens, seed)
-        middle = perf_counter()
+        whole = perf_counter() - start
+        self.lm.prefix_cache.clear()
+        start = perf_counter()
         self.generate([prompt], 1, seed)
-        return done, (middle - start) - (perf_counter() - middle)
+        return done, whole - (perf_counter() - start)
+
+    def after_prefix(self, prefix: str, tails: list[str], new_tokens: int, seed: int) -> Generated:
+        return self.generate(
+            [prefix + tail for tail in tails], new_tokens, seed
+        )  # it finds the prefix itself
+
+    def score_options(self, context: str, options: list[str]) -> list[float]:
+        return [logprob for score in self.lm.score(options, context) for logprob in score.logprobs]
+
+    def beam_search(self, prompt: str, new_tokens: int, beams: int) -> Generated:
+        done = self.lm.generate(prompt, new_tokens, num_beams=beams, ignore_eos=True)
+        return Generated([done.text], len(done.tokens))
+
+    def multiple_choice(self, path: str) -> Callable[[], tuple[int, int]]:
+        def evaluate() -> tuple[int, int]:
+            items = read_items(read_table(path), Columns())
+            accuracy = Accuracy.of(list(answer_each(self.lm.scorer, items)))
+            return accuracy.correct, accuracy.correct_norm
+
+        return evaluate
 
     def score(self, text: str) -> Sequence[float] | np.ndarray:
         return self.lm.score(text).logprobs

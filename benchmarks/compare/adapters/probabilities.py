@@ -24,6 +24,17 @@ def token_logprobs(logits: np.ndarray, tokens: list[int], threads: int) -> np.nd
     return logprobs
 
 
+def option_inputs(context: list[int], options: list[list[int]]) -> list[list[int]]:
+    """What predicts each option's tokens, once all of the context but its last token is in the KV cache."""
+    return [[context[-1], *option[:-1]] for option in options]
+
+
+def option_logprobs(logits: np.ndarray, options: list[list[int]], threads: int) -> np.ndarray:
+    """Of all the options' tokens, from the logits of their `option_inputs`."""
+    targets = [token for option in options for token in option]
+    return token_logprobs(logits.reshape(len(targets), -1), [0, *targets], threads)
+
+
 def _log_softmax(row: np.ndarray) -> np.ndarray:
     shifted = row.astype(np.float64) - row.max()
     return shifted - np.log(np.exp(shifted).sum())
