@@ -1,7 +1,8 @@
 """Fine-tuning GPT-2 124M, against the book's recipe, transformers and the untuned model.
 
 python -m benchmarks.finetune classify [--seeds 0 1 2] [--book-steps 650]
-python -m benchmarks.finetune steps
+python -m benchmarks.finetune steps [--isa avx2]
+python -m benchmarks.finetune curves [--rounds 30]
 python -m benchmarks.finetune instruct
 python -m benchmarks.finetune text [--max-steps 80]
 

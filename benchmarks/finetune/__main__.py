@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import finetune
+from benchmarks.compare.environments import ISAS
 from benchmarks.finetune import spam, steps, tasks
 
 
@@ -12,12 +13,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=finetune.__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("benchmark", choices=["classify", "steps", "instruct", "text"])
+    parser.add_argument("benchmark", choices=["classify", "steps", "curves", "instruct", "text"])
     parser.add_argument("--seeds", type=int, nargs="*", default=[0, 1, 2], help="classify: a run for each")
     parser.add_argument(
         "--book-steps", type=int, default=30, help="classify: how many of the book's 650 steps to time"
     )
-    parser.add_argument("--rounds", type=int, default=10, help="steps: how many each runtime takes")
+    parser.add_argument("--rounds", type=int, default=7, help="steps, curves: how many each runtime takes")
+    parser.add_argument("--isa", choices=ISAS, default="native", help="steps: avx2 turns newer sets off")
     parser.add_argument("--max-steps", type=int, help="text: instead of a whole epoch")
     parser.add_argument("--keep", type=Path, help="a new folder in which to keep the models")
     options = parser.parse_args()
@@ -29,7 +31,8 @@ def main() -> None:
         work.mkdir(parents=True, exist_ok=True)
         results = {
             "classify": spam.compare(data, work, options.seeds, options.book_steps),
-            "steps": steps.compare(data, options.rounds),
+            "steps": steps.speed(data, options.rounds, options.isa),
+            "curves": steps.curves(data, options.rounds),
             "instruct": tasks.instruct(data, work),
             "text": tasks.text(data, work, options.max_steps),
         }

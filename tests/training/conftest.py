@@ -55,6 +55,7 @@ def train(base, files, tmp_path):
 
     def run(task, out="out", data=None, **options):
         defaults = {"model": base, "device": "cpu", "precision": "float32", "threads": 1, "log": None}
+        defaults |= {"sample_tokens": 0}
         return gpt2kit.finetune(task, data or files[task], out=tmp_path / out, **defaults | options)
 
     return run

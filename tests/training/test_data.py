@@ -4,6 +4,7 @@ from collections import Counter
 from itertools import islice
 
 import numpy as np
+import openpyxl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -18,13 +19,13 @@ ROWS = [(f"Café number {n}, please", "Oui" if n % 2 else "Non") for n in range(
 
 @pytest.fixture
 def prepare(base, tmp_path):
-    """The dataset and the tokenizer, for a path or a file's content."""
+    """The dataset and the tokenizer, for a path, a list or a file's content."""
 
     def run(task, data, name="data.csv", eval_data=None, model=base, **options):
         if isinstance(data, str | bytes):
             (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
             data = tmp_path / name
-        sources = tasks.Sources(data, eval_data, model, None)
+        sources = tasks.Sources(tasks.checked_data(task, "data", data), eval_data, model, None)
         dataset, checkpoint = tasks.prepare(sources, new_settings(task, options), tmp_path / "out")
         return dataset, checkpoint.tokenizer
 
@@ -38,7 +39,7 @@ def table(separator=",", header=("text", "label"), rows=ROWS):
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        ("a.csv", table(";", ("TEXT", "Label")).replace("\n", "\r\n").encode("cp1252")),
+        ("a.csv", table(";", ("TEXT", "Label")).replace("\n", "\r\n").encode()),
         ("a.csv", table().encode("utf-8-sig")),
         ("a.txt", table("\t").encode("utf-16")),
         ("a.csv", "My export\n\n" + table().replace("\n", ",,\n,,,\n")),
@@ -72,18 +73,17 @@ def test_columns_can_be_named(prepare):
         (
             "classify",
             table(rows=[(text, "Oui") for text, _ in ROWS]),
-            "lines 2 to 13: every row has the label 'Oui'",
+            "line 2: the label 'Oui' is on every row",
         ),
-        ("classify", table(rows=[*ROWS, ("more", "")]), "line 14: 'label' is missing"),
-        ("classify", table(rows=[*ROWS, ("", "Oui")]), "line 14: 'text' is missing"),
+        ("classify", table(rows=[(text, "") for text, _ in ROWS]), "every row .* has an empty"),
         ("classify", table(rows=[*ROWS, ("more", "Si")]), "line 14: the label 'Si' has only this one"),
         ("classify", table(rows=[*ROWS, ("more", "OUI")]), "line 14: the label 'OUI' differs from 'Oui'"),
         ("classify", table(rows=ROWS[:4]), "line 5: the data ends after only 4 examples"),
         ("classify", table(rows=ROWS[:2] * 5), "too little distinct text"),
         (
             "instruct",
-            '{"instruction": "a", "output": "b"}\n{"instruction": "c"}',
-            "line 2: 'output' is missing",
+            '{"instruction": "a", "output": " "}\n{"instruction": "c"}',
+            "line 1: this row and every other lack",
         ),
         ("instruct", '{"task": "a", "output": "b"}', "line 1: no 'instruction' field"),
         ("text", table(header=("a", "b")), "--text-column"),
@@ -154,7 +154,7 @@ def test_only_the_answer_and_its_end_token_are_targets(prepare):
 
 def test_a_folder_is_its_documents_with_end_of_text_between(prepare, tmp_path):
     contents = {
-        "a.txt": "First café.\r\n".encode("cp1252"),
+        "a.txt": "First café.\r\n".encode(),
         "b/c.md": "Second.<|endoftext|>Third.<|endoftext|>".encode("utf-16"),
         "b/copy.txt": b"Third.",
         "empty.txt": b" \n",
@@ -170,7 +170,7 @@ def test_a_folder_is_its_documents_with_end_of_text_between(prepare, tmp_path):
     assert all((example.tokens[1:] == example.targets[:-1]).all() for example in dataset.train)
     assert [note.split(": ")[-1] for note in dataset.notes] == [
         "left out 1 file, empty (empty.txt)",
-        "left out 1 file, not readable as text (photo.png)",
+        "left out 1 file, not text (photo.png)",
         "left out 1 repeated document",
     ]
 
@@ -193,3 +193,123 @@ def test_a_corpus_is_held_as_two_bytes_a_token(prepare, tmp_path):
     n_tokens = sum(len(example.targets) for part in (dataset.train, dataset.held_out) for example in part)
     assert n_tokens == (tmp_path / "big.txt").stat().st_size
     assert held < 2.6 * n_tokens
+
+
+def targets_of(dataset):
+    return np.concatenate([example.targets for example in dataset.train]).tolist()
+
+
+def test_a_workbook_a_list_and_a_legacy_encoding_give_the_clean_dataset(prepare, tmp_path):
+    book = openpyxl.Workbook()
+    for row in [("text", "label"), *ROWS]:
+        book.active.append(row)
+    book.save(tmp_path / "rows.xlsx")
+    datasets = [
+        prepare("classify", table()),
+        prepare("classify", tmp_path / "rows.xlsx"),
+        prepare("classify", ({"text": text, "label": label} for text, label in ROWS)),
+        prepare("classify", table().encode("cp1252"), encoding="windows-1252"),
+        prepare("classify", table(header=()), header=False),
+    ]
+    assert len({dataset.fingerprint() for dataset, _ in datasets}) == 1
+    with pytest.raises(gpt2kit.Error, match=r"line 2.*--encoding"):
+        prepare("classify", table().encode("cp1252"))
+
+
+def test_a_file_of_a_folder_in_another_encoding_is_never_skipped(prepare, tmp_path):
+    (tmp_path / "corpus").mkdir()
+    (tmp_path / "corpus" / "a.txt").write_bytes(b"The kettle is on the stove.")
+    (tmp_path / "corpus" / "b.txt").write_bytes("Чайник".encode("cp1251"))
+    with pytest.raises(gpt2kit.Error, match=r"b\.txt.*--encoding"):
+        prepare("text", tmp_path / "corpus")
+    dataset, tokenizer = prepare("text", tmp_path / "corpus", encoding="cp1251", eval_fraction=0)
+    assert tokenizer.decode(targets_of(dataset)).endswith("<|endoftext|>Чайник<|endoftext|>")
+
+
+@pytest.mark.parametrize("task", ["text", "classify", "instruct"])
+def test_rows_with_an_empty_field_are_left_out_and_counted(prepare, task):
+    rows = [{"text": text, "label": label, "instruction": text, "output": label} for text, label in ROWS]
+    clean, _ = prepare(task, rows)
+    gap = {"text": " ", "label": "Oui", "instruction": "Spell 4.", "output": None}
+    dataset, _ = prepare(task, [*rows[:3], gap, *rows[3:]])
+    assert dataset.fingerprint() == clean.fingerprint()
+    assert "left out 1 row with an empty" in dataset.notes[0] and "(item 4)" in dataset.notes[0]
+
+
+def test_token_ids_give_the_dataset_of_their_text_and_a_file_of_them_stays_on_disk(prepare, tmp_path):
+    texts = [text for text, _ in ROWS]
+    expected, tokenizer = prepare("text", texts)
+    ids = tokenizer.encode("<|endoftext|>".join([*texts, ""]))
+    np.array(ids, np.uint16).tofile(tmp_path / "train.bin")
+    np.save(tmp_path / "train.npy", np.array(ids, np.int32))
+    for data in (ids, np.array(ids), tmp_path / "train.npy", tmp_path / "train.bin"):
+        dataset, _ = prepare("text", data)
+        assert dataset.fingerprint() == expected.fingerprint()
+    assert not dataset.train[0].tokens.flags.writeable  # a view of the mapped file
+    with pytest.raises(gpt2kit.Error, match="the same as"):
+        prepare("text", tmp_path / "train.bin", eval_data=tmp_path / "train.npy")
+    with pytest.raises(gpt2kit.Error, match="257 is outside"):
+        prepare("text", [*ids, 257])
+    with pytest.raises(gpt2kit.Error, match="give text to train a tokenizer"):
+        prepare("text", ids, from_scratch=True, tokenizer="char")
+
+
+TURNS = [("system", "Be brief."), ("user", "Hi"), ("assistant", "Yo"), ("user", "Go?"), ("assistant", "No")]
+MESSAGES = [{"role": role, "content": content} for role, content in TURNS]
+SHAREGPT = [{"from": {"user": "human", "assistant": "gpt"}[role], "value": text} for role, text in TURNS[1:]]
+
+
+def learned(example, tokenizer):
+    return tokenizer.decode(example.targets[example.targets >= 0])
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": MESSAGES},
+        {"messages": json.dumps(MESSAGES)},
+        {"prompt": "Hi", "messages": [*MESSAGES, {"role": "user", "content": "Bye"}]},
+        {"system": "Be brief.", "conversations": SHAREGPT},
+    ],
+)
+def test_only_the_assistants_turns_are_targets(prepare, tmp_path, row):
+    roomy = {"from_scratch": True, "context_length": 128, "eval_fraction": 0}
+    dataset, tokenizer = prepare("instruct", [row], **roomy)
+    [example] = dataset.train
+    assert tokenizer.decode(example.tokens) == (
+        "Be brief.\n\n### Instruction:\nHi\n\n### Response:\nYo<|endoftext|>"
+        "### Instruction:\nGo?\n\n### Response:\nNo"
+    )
+    assert learned(example, tokenizer) == "Yo<|endoftext|>No<|endoftext|>"
+    following = np.append(example.tokens[1:], tokenizer.eos_id)[-len(example.targets) :]
+    assert ((example.targets == following) | (example.targets == -100)).all()
+
+
+def test_conversations_that_are_weighted_cut_or_empty(prepare):
+    conversations = [
+        [MESSAGES[1], MESSAGES[2] | {"weight": 0}, *MESSAGES[3:]],
+        [*MESSAGES[1:3], {"role": "user", "content": "?" * 90}, MESSAGES[4]],
+        [MESSAGES[1], {"role": "assistant", "content": None}, *MESSAGES[3:]],
+        MESSAGES[:2],
+    ]
+    dataset, tokenizer = prepare("instruct", [{"messages": each} for each in conversations], eval_fraction=0)
+    assert [learned(example, tokenizer) for example in dataset.train] == [
+        "No<|endoftext|>",
+        "Yo<|endoftext|>",
+    ]
+    assert "(items 3, 4)" in dataset.notes[0] and "to fit 96 tokens (item 2)" in dataset.notes[1]
+
+
+@pytest.mark.parametrize(
+    ("messages", "problem"),
+    [
+        ("Hello", "'messages' must be a list"),
+        ([{"role": "tool", "content": "4"}], "message 1: role must be"),
+        ([MESSAGES[1], {"role": "assistant", "tool_calls": [{"id": "1"}]}], "message 2: 'tool_calls'"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], "message 1: content must be a string"),
+    ],
+)
+def test_a_bad_conversation_is_refused_with_its_line(prepare, tmp_path, messages, problem):
+    content = "\n".join(json.dumps({"messages": each}) for each in (MESSAGES, messages))
+    with pytest.raises(gpt2kit.Error, match=f"line 2: {problem}"):
+        prepare("instruct", content, "chats.jsonl", model=tmp_path / "no-such-model")

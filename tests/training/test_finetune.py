@@ -1,6 +1,9 @@
 import csv
+import inspect
 import io
 import json
+import shutil
+import signal
 import subprocess
 import sys
 
@@ -9,9 +12,12 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 from support import oracle_logits
+from tokenizers import Tokenizer, processors
 from transformers import AutoTokenizer, GPT2ForSequenceClassification, GPT2LMHeadModel
 
 import gpt2kit
+from gpt2kit.cli.finetune import finetune as command
+from gpt2kit.training import FinetuneOptions
 from gpt2kit.training.report import count_pairs, label_measures
 
 TEXTS = ["3 big pear", "a drill", "100 big big big mocha"]
@@ -75,6 +81,8 @@ def test_command_writes_a_model_metrics_and_a_plot(cli, base, files, tmp_path, r
     assert (
         rates[:2] == [0.005, 0.01] and rates[1:] == sorted(rates[1:], reverse=True) and 0 < rates[-1] < 0.001
     )
+    sampled = [record for record in records if "sample" in record]
+    assert [record["step"] for record in sampled] == [0, 10, 20] and f"  | {sampled[0]['prompt'][:2]}" in news
     assert (tmp_path / "out" / "loss.png").read_bytes().startswith(b"\x89PNG")
     assert json.loads((tmp_path / "out" / "config.json").read_text())["gpt2kit"]["format_version"] == 1
     assert not list((tmp_path / "out" / "run").glob("*.safetensors"))
@@ -133,7 +141,11 @@ def test_the_seed_fixes_the_result_and_the_callers_state_is_untouched(train, bas
         ({"from_scratch": True, "train": "lora"}, "random weights"),
         ({"label_column": "a"}, "not an option of text"),
         ({"resume": True, "overwrite": True}, "give one"),
-        ({"data": ["a text"]}, "data must be a path"),
+        ({"data": 7}, "data must be a path, or a list"),
+        ({"tokenizer": "char"}, "add --from-scratch"),
+        ({"tokenizer": "char", "from_scratch": True, "vocab_size": 300}, "leave --vocab-size out"),
+        ({"tokenizer": "bpe", "from_scratch": True, "vocab_size": 256}, "at least 257"),
+        ({"sample_prompt": "x" * 97, "sample_tokens": 5}, "--sample-prompt has 97 tokens"),
     ],
 )
 def test_bad_options_are_named_and_nothing_is_written(train, tmp_path, options, message):
@@ -182,7 +194,7 @@ def test_classify_command_labels_every_row_and_writes_no_formula(cli, sorter, tm
         ["2", "", ""],
         ["3", "7 drill", "tool"],
     ]
-    assert "left unlabelled: 1" in news
+    assert "left 1 row without text unlabelled (line 3)" in news
     (tmp_path / "new.txt").write_text("1, big pear\n\n7 drill\n")
     _, output, _ = cli("classify", "--file", tmp_path / "new.txt", "-m", sorter[0], "--json")
     assert [json.loads(line)["label"] for line in output.splitlines()] == ["fruit", "tool"]
@@ -216,3 +228,109 @@ def test_a_later_classifier_is_kept_unless_it_is_clearly_less_accurate(train, mo
     monkeypatch.setattr("gpt2kit.training.Trainer.label_logits", label_logits)
     result = train("classify", max_steps=3, eval_every=1)
     assert (result.best_step, result.accuracy) == (2, 5 / 9)
+
+
+def test_the_command_and_the_function_take_the_same_documented_options():
+    keywords = set(inspect.signature(gpt2kit.finetune).parameters) - {"progress", "log", "options"}
+    assert set(inspect.signature(command).parameters) == {*keywords, *FinetuneOptions.__annotations__, "json"}
+    assert all(name in FinetuneOptions.__doc__ for name in FinetuneOptions.__annotations__)
+
+
+def test_samples_are_the_models_own_and_leave_training_unchanged(train, tmp_path):
+    options = {"max_steps": 4, "eval_every": 2, "eval_fraction": 0, "dropout": 0.1}
+    news = []
+    train("text", sample_prompt="7 big\x1b", sample_tokens=9, log=news.append, **options)
+    train("text", "quiet", **options)
+    saved = [(tmp_path / name / "model.safetensors").read_bytes() for name in ("out", "quiet")]
+    assert saved[0] == saved[1]
+    sampled = [record for record in metrics(tmp_path / "out") if "sample" in record]
+    assert [(record["step"], record["prompt"]) for record in sampled] == [(n, "7 big\x1b") for n in (0, 2, 4)]
+    lm = gpt2kit.load(tmp_path / "out", engine="torch")
+    assert sampled[-1]["sample"] == lm.generate("7 big\x1b", 9, temperature=0.8, seed=0).text
+    assert news[-1].startswith("  | 7 big\\x1b") and "\x1b" not in "".join(news)
+
+
+@pytest.mark.parametrize(
+    ("options", "size"), [({"tokenizer": "char"}, 23), ({"tokenizer": "bpe", "vocab_size": 270}, 270)]
+)
+def test_a_new_tokenizer_is_trained_saved_and_the_same_on_resuming(train, tmp_path, options, size):
+    texts = [f"Чайник {n} стоит.\n" for n in range(40)]
+    options = options | {"from_scratch": True, "n_layers": 1, "emb_dim": 16, "max_steps": 3}
+    with pytest.raises(KeyboardInterrupt):
+        train("text", data=texts, progress=lambda step, *_: step == 1 and signal.raise_signal(2), **options)
+    assert train("text", data=texts, resume=True).steps == 3
+    lm = gpt2kit.load(tmp_path / "out", engine="torch")
+    oracle = AutoTokenizer.from_pretrained(tmp_path / "out")
+    ids = lm.tokenizer.encode(texts[17] + "<|endoftext|>")
+    assert ids == oracle.encode(texts[17] + "<|endoftext|>") and ids[-1] == oracle.eos_token_id == size - 1
+    assert (
+        lm.config.vocab_size == size and lm.tokenizer.decode(ids[:-1]) == oracle.decode(ids[:-1]) == texts[17]
+    )
+
+
+def test_ids_of_another_vocabulary_train_a_model_that_has_no_tokenizer(train, tmp_path):
+    ids = np.random.default_rng(0).integers(65, size=400)
+    options = {"from_scratch": True, "n_layers": 1, "emb_dim": 16, "max_steps": 2, "sample_tokens": 5}
+    result = train("text", data=ids.tolist(), vocab_size=65, **options)
+    assert result.initial_loss == pytest.approx(np.log(65), abs=0.1)
+    assert not gpt2kit.load(tmp_path / "out", engine="torch").checkpoint.has_tokenizer
+
+
+@pytest.mark.parametrize(
+    "own", [None, "{% for m in messages %}{{ m['content'] }}{{ eos_token }}{% endfor %}"]
+)
+def test_a_model_learns_to_chat_and_transformers_gives_the_same_loss(train, base, tmp_path, own):
+    def chat(n):
+        said = [f"{n} pear", "Yes", "Ripe?", "Yes"]
+        return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(said)]
+
+    start = shutil.copytree(base, tmp_path / "start")
+    if own:  # DialoGPT's
+        (start / "tokenizer_config.json").write_text(json.dumps({"chat_template": own}), "utf-8")
+    options = {"max_steps": 40, "learning_rate": 0.01, "batch_size": 4, "eval_every": 40, "model": start}
+    options |= {"eval_data": [{"messages": chat(55)}], "sample_prompt": "66 pear", "sample_tokens": 9}
+    result = train("instruct", data=[{"messages": chat(n)} for n in range(10, 50)], **options)
+    assert metrics(tmp_path / "out")[-1]["sample"] == "Yes"
+    assert gpt2kit.load(tmp_path / "out", engine="torch").chat(chat(77)[:3]).text == "Yes"
+
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert own in (None, tokenizer.chat_template)
+    ids, *ends = (tokenizer.apply_chat_template(chat(55)[:n], return_dict=False) for n in (4, 1, 2, 3))
+    first_question, first_answer, second_question = map(len, ends)
+    labels = torch.tensor([ids])
+    labels[0, :first_question] = labels[0, first_answer:second_question] = -100
+    loss = GPT2LMHeadModel.from_pretrained(tmp_path / "out")(torch.tensor([ids]), labels=labels).loss
+    assert loss.item() == pytest.approx(result.eval_loss, abs=1e-4)
+
+
+@pytest.fixture
+def with_start_token(base, tmp_path):
+    """The tiny model, whose tokenizer puts `~` before every text, and whose text may also end with `#`."""
+    folder = shutil.copytree(base, tmp_path / "start")
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.post_processor = processors.TemplateProcessing(single="~ $A", special_tokens=[("~", 93)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "generation_config.json").write_text('{"bos_token_id": 93, "eos_token_id": [256, 2]}', "utf-8")
+    return folder
+
+
+def test_start_and_end_tokens_are_trained_on_and_saved(train, with_start_token, tmp_path):
+    text = "77 big plum is a fruit."
+    result = train("text", model=with_start_token, eval_data=[text], max_steps=2, sequence_length=64)
+    ids = torch.tensor([AutoTokenizer.from_pretrained(tmp_path / "out").encode(text + "<|endoftext|>")])
+    oracle = GPT2LMHeadModel.from_pretrained(tmp_path / "out")
+    assert ids[0, 0] == 93 and oracle.generation_config.eos_token_id == [256, 2]
+    assert oracle(ids, labels=ids).loss.item() == pytest.approx(result.eval_loss, abs=1e-4)
+
+
+def test_a_classifier_is_trained_as_it_will_be_read(train, with_start_token, tmp_path):
+    held_out = [{"text": "a drill", "label": "tool"}]
+    train("classify", "first", model=with_start_token, max_steps=1)
+    config = tmp_path / "first" / "config.json"
+    config.write_text(config.read_text("utf-8").replace("single_label", "multi_label"), "utf-8")
+    result = train("classify", model=tmp_path / "first", eval_data=held_out, max_steps=3)
+    assert "was trained for multi_label_classification" in result.notes[0]
+    classifier = gpt2kit.load_classifier(tmp_path / "out", engine="torch")
+    assert classifier.encode("a drill")[0] == 93 and classifier.problem_type == "single_label_classification"
+    chance = classifier.predict("a drill").probabilities["tool"]
+    assert -np.log(chance) == pytest.approx(result.eval_loss, abs=1e-4)

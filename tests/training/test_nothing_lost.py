@@ -11,11 +11,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
+from tokenizers import Tokenizer, processors
 
 import gpt2kit
+from gpt2kit.checkpoints import open_tokenizer
+from gpt2kit.kernels.isa import HAS_INT16_DOT
 from gpt2kit.training import Trainer
 
 VERSION_1 = Path(__file__).with_name("format_1")
+int16 = pytest.mark.skipif(not HAS_INT16_DOT, reason="needs 16-bit dot products")
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs Unix signals and limits")
 
 
@@ -50,13 +54,16 @@ def command(task, data, out, base, *options):
         1,
         *options,
     ]
-    return ["-m", "gpt2kit", *map(str, [*arguments, "--precision", "float32"])]
+    return ["-m", "gpt2kit", *map(str, [*arguments, "--precision", "float32", "--sample-tokens", 0])]
 
 
 @pytest.mark.parametrize(
     ("task", "options", "number", "ending"),
     [
-        ("text", {"precision": "auto"}, signal.SIGINT, KeyboardInterrupt),
+        ("text", {"precision": "auto", "sample_tokens": 4}, signal.SIGINT, KeyboardInterrupt),
+        pytest.param(
+            "text", {"precision": "int16", "dropout": 0}, signal.SIGINT, KeyboardInterrupt, marks=int16
+        ),
         ("classify", {"blocks": 1}, signal.SIGTERM, SystemExit),
         ("instruct", {"train": "lora", "micro_batch_size": 5}, signal.SIGINT, KeyboardInterrupt),
     ],
@@ -144,7 +151,7 @@ def test_resume_refuses_whatever_has_changed(train, base, files, tmp_path):
     state.write_bytes(state.read_bytes()[:-9])
     with pytest.raises(gpt2kit.Error, match=r"step-2\.safetensors is missing or damaged"):
         train("text", resume=True)
-    record.write_text(record.read_text().replace('"format_version": 1', '"format_version": 2'))
+    record.write_text(record.read_text().replace('"format_version": 2', '"format_version": 3'))
     with pytest.raises(gpt2kit.Error, match="newer gpt2kit"):
         train("text", resume=True)
 
@@ -164,6 +171,30 @@ def test_a_model_is_replaced_only_when_asked_and_other_files_never(train, base, 
     assert (
         "score.weight" in load_file(out / "model.safetensors") and (out / "notes.txt").read_text() == "mine"
     )
+
+
+@pytest.mark.parametrize(
+    "name", ["config.json", "tokenizer.json", "metrics.jsonl", "loss.png", "run/run.json"]
+)
+def test_overwrite_refuses_a_file_that_belongs_to_no_model_or_run(train, tmp_path, name):
+    mine = tmp_path / "out" / name
+    mine.parent.mkdir(parents=True)
+    mine.write_text('{"mine": true}')
+    with pytest.raises(gpt2kit.Error, match="move it"):
+        train("text", max_steps=1, overwrite=True)
+    assert mine.read_text() == '{"mine": true}'
+
+
+def test_overwrite_replaces_a_run_and_leaves_files_that_only_look_like_a_models(train, tmp_path):
+    (tmp_path / "out").mkdir()
+    for name in ("vocab.json", "model-epoch3.safetensors"):
+        (tmp_path / "out" / name).write_text("mine")
+    for task in ("instruct", "text"):
+        train(task, max_steps=1, overwrite=True)
+    assert [(tmp_path / "out" / name).read_text() for name in ("vocab.json", "model-epoch3.safetensors")] == [
+        "mine"
+    ] * 2
+    assert gpt2kit.load(tmp_path / "out", engine="torch").checkpoint.chat_template is None
 
 
 @posix_only
@@ -220,6 +251,18 @@ def test_a_model_and_a_run_of_format_version_1_still_open(tmp_path, monkeypatch)
     assert (result.steps, result.eval_loss) == (8, pytest.approx(expected["final_eval_loss"], abs=1e-4))
 
 
+def test_a_format_1_run_goes_on_without_the_start_token_that_it_never_had(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(VERSION_1, tmp_path / "copy"))
+    Path("tokenizer").mkdir()
+    tokenizer = Tokenizer.from_file("stopped/tokenizer.json")
+    tokenizer.post_processor = processors.TemplateProcessing(single="e $A", special_tokens=[("e", 27)])
+    tokenizer.save("tokenizer/tokenizer.json")
+    assert open_tokenizer("tokenizer").prefix_ids == (27,)
+    result = gpt2kit.finetune("instruct", "data.jsonl", "stopped", tokenizer="tokenizer", resume=True)
+    expected = json.loads(Path("expected.json").read_text())["final_eval_loss"]
+    assert result.eval_loss == pytest.approx(expected, abs=1e-4)
+
+
 def torchrun(*arguments):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -250,7 +293,7 @@ def join_and_watch(*arguments):
 torch.distributed.init_process_group = join_and_watch
 stop = lambda step, *_: step == 2 and os.kill(os.getpid(), signal.SIGINT)
 try:
-    gpt2kit.finetune("text", data, out, base, max_steps=4, progress=stop)
+    gpt2kit.finetune("text", data, out, base, max_steps=4, sample_tokens=2, progress=stop)
 except KeyboardInterrupt:  # whose traceback still holds the trainer
     threads = [open(f"/proc/self/task/{task}/comm").read() for task in os.listdir("/proc/self/task")]
     print(groups[0]() is None and not any("gloo" in name for name in threads), end="")

@@ -13,10 +13,12 @@ from gpt2kit.checkpoints import open_checkpoint
 from gpt2kit.modules import build_model
 from gpt2kit.training import Example, Trainer, hardware
 from gpt2kit.training.cross_entropy import linear_cross_entropy
-from gpt2kit.training.objective import Objective, pack
+from gpt2kit.training.objective import Objective
 from gpt2kit.training.pooling import start_from_average
+from gpt2kit.training.sequence_packing import pack
 
 CPU = torch.device("cpu")
+GPT2 = gpt2kit.GPTConfig(50257, 1024, 768, 12, 12, drop_rate=0.0)
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 shapes = st.lists(st.tuples(st.integers(1, 40), st.integers(1, 40)), min_size=1, max_size=5)
 
@@ -119,10 +121,10 @@ def test_kept_output_of_frozen_blocks_gives_the_same_loss(base):
 @pytest.mark.parametrize(("capability", "dtype"), [((7, 5), torch.float32), ((8, 0), torch.bfloat16)])
 def test_cuda_uses_bfloat16_only_where_the_card_has_it(monkeypatch, capability, dtype):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert hardware.arithmetic("auto", torch.device("cuda")) == dtype
+    assert hardware.arithmetic("auto", torch.device("cuda"), GPT2) == dtype
     if dtype == torch.float32:
         with pytest.raises(gpt2kit.Error, match="no bfloat16"):
-            hardware.arithmetic("bfloat16", torch.device("cuda"))
+            hardware.arithmetic("bfloat16", torch.device("cuda"), GPT2)
 
 
 def test_off_the_cpu_a_pass_uses_fused_attention_and_reads_nothing_back(monkeypatch):
@@ -193,3 +195,61 @@ def test_a_new_classifiers_last_attention_gives_the_standardised_average(qkv_bia
         expected = F.normalize(inputs - inputs.mean(0), dim=0)
         torch.testing.assert_close(F.normalize(outputs, dim=0), expected, atol=1e-4, rtol=0)
         assert outputs.std(0).max() < 1.1 * outputs.std(0).min()
+
+
+@pytest.mark.parametrize(
+    ("features", "bits", "bfloat16", "config", "expected"),
+    [
+        ({"avx2"}, 256, False, GPT2, torch.int16),
+        ({"avx512vnni"}, 512, True, GPT2, torch.int16),
+        ({"avx512vnni"}, 512, True, replace(GPT2, drop_rate=0.1), torch.bfloat16),
+        ({"avx512vnni", "amx-bf16"}, 512, True, GPT2, torch.bfloat16),
+        ({"avx512bw"}, 512, False, GPT2, torch.float32),
+        ({"avx2"}, 256, False, replace(GPT2, emb_dim=48), torch.float32),
+    ],
+)
+def test_a_cpu_uses_int16_where_it_is_fastest(monkeypatch, features, bits, bfloat16, config, expected):
+    for name, value in {"FEATURES": features, "REGISTER_BITS": bits, "HAS_INT16_DOT": True}.items():
+        monkeypatch.setattr(hardware.isa, name, value)
+    monkeypatch.setattr(hardware, "has_bfloat16", lambda device: bfloat16)
+    assert hardware.arithmetic("auto", CPU, config) == expected
+
+
+@pytest.mark.parametrize(("processes", "variable", "expected"), [(2, "1", 8), (2, "3", 3), (1, "1", 1)])
+def test_processes_under_torchrun_share_the_cores(monkeypatch, processes, variable, expected):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(processes))
+    monkeypatch.setenv("OMP_NUM_THREADS", variable)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: int(variable))
+    monkeypatch.setattr(hardware, "performance_cores", lambda: 16)
+    assert hardware.default_threads() == expected
+
+
+def test_mps_gets_few_shapes_and_the_same_loss(base, monkeypatch):
+    """The sizes are MPS's, but the tensors stay on the CPU."""
+    mps, move = torch.device("mps"), torch.Tensor.to
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, "to", lambda x, device, **_: move(x, CPU))
+        batches = [pack(examples_of([(n, n // 2 + 1)]), mps) for n in range(1, 1025)]
+        examples = examples_of([(70, 4), (7, 7), (19, 12)])
+        padded = pack(examples, mps)
+    assert len({len(batch.inputs) for batch in batches}) == len({batch.grid for batch in batches}) == 20
+    assert len({len(batch.outputs) for batch in batches}) < 20
+    objective = Objective(model_of(base), torch.float32)
+    torch.testing.assert_close(objective(padded), objective(pack(examples, CPU)))
+
+
+def test_running_out_of_memory_on_mps_is_one_clear_error(train, monkeypatch):
+    def step(*arguments):
+        raise RuntimeError("MPS backend out of memory (MPS allocated: 8.93 GB, max allowed: 9.07 GB).")
+
+    monkeypatch.setattr(Trainer, "step", step)
+    with pytest.raises(gpt2kit.Error, match=r"ran out of memory.*--micro-batch-size"):
+        train("text")
+
+
+def test_attention_never_runs_on_cudnn(base):
+    model, allowed = model_of(base), []
+    attention = model.trf_blocks[0].att
+    attention.register_forward_hook(lambda *_: allowed.append(torch.backends.cuda.cudnn_sdp_enabled()))
+    Trainer(model).step(examples_of([(5, 5)]), 0.0)
+    assert allowed == [False] and torch.backends.cuda.cudnn_sdp_enabled()

@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from gpt2kit.cli import options
+from gpt2kit.cli import file_options, options
 from gpt2kit.cli.progress import progress_bar
 from gpt2kit.errors import require_extra
 from gpt2kit.system.terminal import escape
@@ -25,7 +25,10 @@ _saving, _machine = _panel("Saving"), _panel("The machine")
 def finetune(
     task: Annotated[str, Argument(help="text, classify or instruct.")],
     data: Annotated[
-        str, Argument(help="A text file or a folder of them; or a table (CSV, TSV, JSON, JSONL).")
+        str,
+        Argument(
+            help="A table (CSV, JSONL, workbook, ...); or a text file, a folder of them, or a token file."
+        ),
     ],
     out: Annotated[str, Option("--out", "-o", help="The folder for the model and its run.")],
     model: Annotated[
@@ -38,6 +41,8 @@ def finetune(
     ] = None,
     text_column: Annotated[str | None, _data("The name or number of the column with the texts.")] = None,
     label_column: Annotated[str | None, _data("The name or number of the column with the labels.")] = None,
+    encoding: file_options.Encoding = None,
+    header: file_options.Header = None,
     sequence_length: Annotated[
         int | None, _data("The most tokens in an example. Default: 256 for text, else the model's window.")
     ] = None,
@@ -57,6 +62,13 @@ def finetune(
         int | None, _what("Attention heads, with --from-scratch or for a file that does not say.")
     ] = None,
     context_length: Annotated[int | None, _what("The window, with --from-scratch.")] = None,
+    tokenizer: Annotated[
+        str | None, _what("Where to find a tokenizer; or with --from-scratch, char or bpe to train one.")
+    ] = None,
+    vocab_size: Annotated[
+        int | None, _what("Tokens, with --tokenizer bpe (default: 4096), or a token file from scratch.")
+    ] = None,
+    activation: Annotated[str | None, _what("gelu_tanh, gelu or relu, for a file that does not say.")] = None,
     epochs: Annotated[
         float | None,
         _loop("Passes over the data. Default: text 1, classify 3, instruct 2; more for little data."),
@@ -79,20 +91,25 @@ def finetune(
     patience: Annotated[
         float | None, _loop("Stop after this many epochs without gain; 0 never. Default: 2.")
     ] = None,
+    sample_prompt: Annotated[
+        str | None, _loop("The prompt of the sample at each evaluation. Default: from held-out data.")
+    ] = None,
+    sample_tokens: Annotated[
+        int | None, _loop("The most tokens in a sample; 0 for none. Default: 40.")
+    ] = None,
     keep: Annotated[str | None, _saving("Which model to keep: best (the default) or last.")] = None,
     save_every: Annotated[float | None, _saving("Seconds between saves of the run. Default: 300.")] = None,
     resume: Annotated[bool, _saving("Go on with the run in --out.", "--resume")] = False,
     overwrite: Annotated[bool, _saving("Replace the model and run in --out.", "--overwrite")] = False,
     device: Annotated[str | None, _machine("auto, cpu, cuda, cuda:1 or mps.")] = None,
-    precision: Annotated[str | None, _machine("Of the products: auto, float32 or bfloat16.")] = None,
+    precision: Annotated[str | None, _machine("Of the products: auto, float32, bfloat16 or int16.")] = None,
     micro_batch_size: Annotated[
         int | None, _machine("Full-length examples at once. Default: what fits.")
     ] = None,
     threads: Annotated[int | None, _machine("CPU threads.")] = None,
-    tokenizer: options.TokenizerSource = None,
     json: options.Json = False,
 ) -> None:
-    """Train a model on your own text, labelled texts or instructions.
+    """Train a model on your own text, labelled texts, instructions or conversations.
 
     gpt2kit finetune text letters/ --out letters-model
 

@@ -5,10 +5,10 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed.nn  # or DDP imports it later, and its default arguments keep the group alive
 from torch import Tensor, distributed
 
 from gpt2kit.errors import Error
@@ -74,6 +74,10 @@ def join_world(device: torch.device) -> Iterator[World]:
         torch.cuda.set_device(device)
     else:
         device = torch.device("cpu")  # DDP does not run on Apple's GPUs
+    if not distributed.is_available():
+        raise Error("this build of torch cannot train in several processes: run gpt2kit without torchrun")
+    # DDP would import this later, and then its functions' default arguments would keep the group alive.
+    import_module("torch.distributed.nn")
     already_joined = distributed.is_initialized()
     if not already_joined:
         use_nccl = device.type == "cuda" and distributed.is_nccl_available()

@@ -12,16 +12,23 @@ from numpy.typing import NDArray
 
 from gpt2kit.errors import DataError
 
+NO_TARGET = -100  # as PyTorch and transformers spell it
+SINGLE_LABEL = "single_label_classification"  # the `problem_type` of every classifier that is trained here
+
 
 class Example(NamedTuple):
     """The model reads `tokens`; its last `len(targets)` positions should predict `targets`.
 
     Running text has a target at every position, an instruction at those of its answer, and a
-    labelled text only at its last.
+    labelled text only at its last. A target of -100 is skipped, as a conversation's later questions are.
     """
 
     tokens: NDArray
     targets: NDArray
+
+    @property
+    def n_targets(self) -> int:
+        return int(np.count_nonzero(self.targets != NO_TARGET))
 
 
 @dataclass
@@ -32,7 +39,8 @@ class Dataset:
     held_out: Sequence[Example]
     notes: list[str] = field(default_factory=list)  # a count of everything that was cut or left out
     labels: tuple[str, ...] = ()
-    template: Mapping[str, str] | None = None
+    template: Mapping[str, str] | None = None  # these two are saved with the model
+    chat_template: str | None = None
 
     def fingerprint(self) -> str:
         """Changes if any example does. Saved runs hold it, so its recipe is part of their format."""
@@ -66,10 +74,6 @@ def hold_out(keys: NDArray, wanted: float, seed: int) -> NDArray[np.bool_]:
 def counted(count: int, noun: str) -> str:
     """As in "1 row" and "2,000 rows"."""
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
-
-
-def first_few(items: Sequence[object]) -> str:
-    return ", ".join(map(str, items[:5])) + (", ..." if len(items) > 5 else "")
 
 
 def nothing_to_hold_out(name: str) -> DataError:

@@ -20,18 +20,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from gpt2kit.checkpoints import Checkpoint
-from gpt2kit.checkpoints.formats import huggingface
 from gpt2kit.checkpoints.formats.safetensors import write_safetensors
+from gpt2kit.checkpoints.model_folder import check_replaceable, save_model
 from gpt2kit.errors import ArgumentError, CheckpointError
-from gpt2kit.system.atomic import atomic_path, commit, staging_folder
-from gpt2kit.training.settings import Settings
-
-FORMAT_VERSION = 1
-# An overwritten model may have had these, and transformers would mix them into the new one.
-_OTHER_MODEL_FILES = (
-    *huggingface.WEIGHTS_NAMES[1:],
-    *("generation_config.json", "vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
-)
+from gpt2kit.system.atomic import atomic_path
+from gpt2kit.training.settings import FORMAT_VERSION, Settings
 
 
 @dataclass
@@ -65,6 +58,7 @@ class RunFolder:
         self._run = self.path / "run"
         self._record = self._run / "run.json"
         self._metrics = self.path / "metrics.jsonl"
+        self._plot = self.path / "loss.png"
         self._lock = FileLock(self._run / "lock", timeout=0)
 
     def close(self) -> None:
@@ -75,7 +69,10 @@ class RunFolder:
         """The run to go on with, if there is one. Refuses a folder in which something would be lost."""
         if self.path.exists() and not self.path.is_dir():
             raise ArgumentError(f"{self.name} is a file: --out names a folder")
-        if self._overwrite or not self.path.exists():
+        if not self.path.exists():
+            return None
+        if self._overwrite:
+            self._check_overwrite()
             return None
         saved = self._read_record()
         if saved and self._resume:
@@ -89,11 +86,31 @@ class RunFolder:
         go_on = "pass --resume to go on with its run, " if saved and not saved.finished else ""
         raise ArgumentError(f"{self.name} already exists: {go_on}choose another --out, or pass --overwrite")
 
+    def _check_overwrite(self) -> None:
+        """Only one model and one run may be replaced: not other files that happen to have their names."""
+        check_replaceable(self.path)
+        if self._has_our_run():
+            return
+        for path in (self._run, self._metrics, self._plot):
+            if path.exists():
+                raise ArgumentError(
+                    f"{path} is not part of a gpt2kit run, and would be written over: "
+                    "move it, or choose another --out"
+                )
+
+    def _has_our_run(self) -> bool:
+        if self._record.is_file():
+            return b'"data_fingerprint"' in self._record.read_bytes() or any(self._run.glob("step-*"))
+        # A run that was killed as it began has written no record yet.
+        return self._run.is_dir() and all(
+            f.name == "lock" or f.match("*partial") for f in self._run.iterdir()
+        )
+
     def _holds_no_progress(self, path: Path) -> bool:
         """Whether a run that ended before its first save may have left this."""
-        ours = ("lock", "*partial", "run.json", "step-*.safetensors")
-        is_our_run = self._run.is_dir() and all(any(map(file.match, ours)) for file in self._run.iterdir())
-        return is_our_run and (path in (self._run, self._metrics) or path.match(".gpt2kit-*.partial"))
+        return self._has_our_run() and (
+            path in (self._run, self._metrics) or path.match(".gpt2kit-*.partial")
+        )
 
     def _read_record(self) -> SavedRun | None:
         if not self._record.is_file():
@@ -136,21 +153,11 @@ class RunFolder:
         return records
 
     def save_model(self, checkpoint: Checkpoint) -> None:
-        with self._writing(), staging_folder(self._run) as staging:
-            huggingface.write(checkpoint, staging)
-            weights, config = staging / huggingface.WEIGHTS_NAMES[0], staging / "config.json"
-            others = [file for file in staging.iterdir() if file not in (weights, config)]
-            if all(_same_content(file, self.path / file.name) for file in (config, *others)):
-                commit(weights, self.path / weights.name)
-                return
-            # Until the weights are back the folder is no model at all, rather than a mixture of two.
-            for name in (config.name, weights.name, *_OTHER_MODEL_FILES):
-                (self.path / name).unlink(missing_ok=True)
-            for file in (*others, config, weights):
-                commit(file, self.path / file.name)
+        with self._writing():
+            save_model(checkpoint, self.path)
 
     def save_plot(self, png: bytes) -> None:
-        with self._replacing(self.path / "loss.png") as path:
+        with self._replacing(self._plot) as path:
             path.write_bytes(png)
 
     def save_run(self, run: SavedRun, state: Mapping[str, Tensor]) -> None:
@@ -197,7 +204,3 @@ class RunFolder:
                 f"cannot write to {self.name} ({getattr(error, 'strerror', None) or error}): "
                 "anything saved there is intact; put that right, then pass --resume"
             ) from None
-
-
-def _same_content(new: Path, old: Path) -> bool:
-    return old.is_file() and new.read_bytes() == old.read_bytes()

@@ -10,8 +10,10 @@ import torch
 
 from gpt2kit.config import GPTConfig
 from gpt2kit.errors import ArgumentError, CheckpointError
-from gpt2kit.system.cores import usable_cores
+from gpt2kit.kernels import isa
+from gpt2kit.system.cores import performance_cores
 from gpt2kit.system.devices import free_memory, gpu_has_bfloat16
+from gpt2kit.training.cpu_ops import has_attention_kernel
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from <malloc.h>
 _ENOUGH_FOR_A_CPU = 1024  # more tokens at once cost memory and gain no speed
@@ -28,16 +30,61 @@ def has_bfloat16(device: torch.device) -> bool:
     )
 
 
-def arithmetic(precision: str, device: torch.device) -> torch.dtype:
+def check_precision(precision: str, device: torch.device) -> None:
+    """Refuses arithmetic that the device lacks."""
+    supported = {
+        "auto": True,
+        "float32": True,
+        "bfloat16": has_bfloat16(device),
+        "int16": device.type == "cpu" and isa.HAS_INT16_DOT,
+    }
+    if not supported.get(precision):
+        raise ArgumentError(f"this {device.type} device has no {precision} arithmetic: use --precision auto")
+
+
+def arithmetic(precision: str, device: torch.device, config: GPTConfig) -> torch.dtype:
     """The type of the matrix products, for the `precision` option."""
-    if precision == "bfloat16" and not has_bfloat16(device):
-        raise ArgumentError(f"this {device.type} device has no bfloat16 arithmetic: use --precision float32")
-    return torch.bfloat16 if precision != "float32" and has_bfloat16(device) else torch.float32
+    check_precision(precision, device)
+    if precision != "auto":
+        return getattr(torch, precision)
+    if device.type == "cpu" and _int16_is_fastest(config):
+        return torch.int16
+    return torch.bfloat16 if has_bfloat16(device) else torch.float32
+
+
+def _int16_is_fastest(config: GPTConfig) -> bool:
+    """By rule and not by timing, so that the same run on the same machine always gives the same weights."""
+    # The first AVX-512 processors lack VNNI. They need two instructions for two products, as float32 does.
+    has_fast_products = isa.HAS_INT16_DOT and ("avx512vnni" in isa.FEATURES or isa.REGISTER_BITS == 256)
+    # In a narrow model, quantizing costs more than it saves.
+    if not has_bfloat16(torch.device("cpu")):
+        return has_fast_products and config.emb_dim >= 128
+    if "amx-bf16" in isa.FEATURES:  # Intel's matrix unit multiplies bfloat16 several times faster
+        return False
+    # The products are as fast as bfloat16's, so all the gain comes from the other kernels.
+    return (
+        has_fast_products
+        and config.emb_dim >= 256
+        and has_attention_kernel(config.head_dim, config.drop_rate)
+    )
+
+
+def _processes_on_this_machine() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def default_threads() -> int:
+    """torch's own number, within this process's share of the cores."""
+    share = max(1, performance_cores() // _processes_on_this_machine())
+    # torchrun sets OMP_NUM_THREADS to 1 when it starts several processes, whatever the machine has.
+    if _processes_on_this_machine() > 1 and os.environ.get("OMP_NUM_THREADS") == "1":
+        return share
+    return min(torch.get_num_threads(), share)
 
 
 def free_bytes(device: torch.device) -> int:
     """This process's share: under torchrun, those on one machine have their own GPUs but the same RAM."""
-    return free_memory(device) // (int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if device.type == "cpu" else 1)
+    return free_memory(device) // (_processes_on_this_machine() if device.type == "cpu" else 1)
 
 
 @contextmanager
@@ -47,7 +94,7 @@ def tuned_cpu(threads: int | None = None) -> Iterator[None]:
     Left alone, it gives large blocks back to the system, and every step faults them in again.
     """
     before = torch.get_num_threads()
-    torch.set_num_threads(threads or min(before, usable_cores()))
+    torch.set_num_threads(threads or default_threads())
     libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
     if libc:
         libc.malloc_trim(0)  # what tokenising left behind
@@ -68,11 +115,12 @@ def bytes_per_token(
     config: GPTConfig, n_frozen_blocks: int, longest: int, dtype: torch.dtype, device: torch.device
 ) -> int:
     """What the backward pass needs kept, in the head and the blocks above the frozen ones."""
+    itemsize = 2 if dtype == torch.bfloat16 else 4  # int16 keeps its activations in float32
     block = 6 * 4 * config.emb_dim  # the residual stream and its norms, which are always float32
-    block += dtype.itemsize * (5 * config.emb_dim + 2 * config.inner_dim)
+    block += itemsize * (5 * config.emb_dim + 2 * config.inner_dim)
     if device.type != "cuda" and (config.drop_rate or device.type == "mps" or dtype == torch.bfloat16):
-        block += 3 * dtype.itemsize * config.n_heads * longest  # attention is not fused there
-    head = config.n_outputs * (dtype.itemsize + (0 if device.type == "cpu" else 8))
+        block += 3 * itemsize * config.n_heads * longest  # attention is not fused there
+    head = config.n_outputs * (itemsize + (0 if device.type == "cpu" else 8))
     return (config.n_layers - n_frozen_blocks + 1) * block + head
 
 

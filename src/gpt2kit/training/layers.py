@@ -15,7 +15,7 @@ from gpt2kit.errors import ArgumentError, CheckpointError
 from gpt2kit.model import GPTModel
 from gpt2kit.modules import build_model
 from gpt2kit.system.memory import require_memory
-from gpt2kit.training.examples import Dataset
+from gpt2kit.training.examples import SINGLE_LABEL, Dataset
 from gpt2kit.training.settings import Settings
 
 _DEFAULT_BLOCKS = 4
@@ -104,5 +104,11 @@ def tuned_checkpoint(model: GPTModel, base: Checkpoint, dataset: Dataset) -> Che
             tensor = getattr(layer, leaf)
         tensors[name] = tensor.detach().cpu().numpy()
     return replace(
-        base, config=model.config, tensors=tensors, labels=dataset.labels, template=dataset.template
+        base,
+        config=model.config,
+        tensors=tensors,
+        labels=dataset.labels,
+        template=dataset.template,
+        problem_type=SINGLE_LABEL if dataset.labels else None,
+        tidies_text=True,
     )

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from gpt2kit.errors import Error
 from gpt2kit.training.examples import Dataset, shuffled_batches
 from gpt2kit.training.folder import RunFolder, SavedRun
 from gpt2kit.training.report import count_pairs, loss_plot
+from gpt2kit.training.samples import quoted, write_sample
 from gpt2kit.training.settings import Schedule, Settings
 from gpt2kit.training.trainer import Trainer
 
@@ -38,35 +40,40 @@ class TrainingLoop:
     run: SavedRun
     folder: RunFolder
     snapshot: Callable[[], Checkpoint]
-    progress: Callable[[int, int, str], None]
+    sample_prompt: list[int] | None
     log: Callable[[str], None]
 
     def __post_init__(self) -> None:
         self.world = self.trainer.world
         self.schedule = Schedule(**self.run.schedule)
 
-    def train(self) -> None:
+    def train(self, progress: Callable[[int, int, str], None]) -> None:
         """Steps, evaluates and saves until the run has finished, or a signal stops it."""
         run, settings = self.run, self.settings
         batches = shuffled_batches(len(self.dataset.train), settings.batch_size, settings.seed, run.step)
         last_save = time.monotonic()
         started = last_save - run.seconds
-        self.progress(run.step, self.schedule.steps, "")
-        if self.dataset.held_out and not run.step:
-            run.initial = self._evaluate()
-            self._record({"step": 0}, run.initial)
+        progress(run.step, self.schedule.steps, "")
+        if self.sample_prompt and settings.task == "instruct":
+            self.log(f"Each sample answers:\n{quoted(self.snapshot().tokenizer.decode(self.sample_prompt))}")
+        if not run.step:
+            run.initial = self._evaluate() if self.dataset.held_out else {}
+            self._report({"step": 0}, run.initial)
         recent_loss = None
         with _deferred_signals() as received:
             while not run.finished:
                 record = self._step(next(batches))
                 run.seconds = record["seconds"] = round(time.monotonic() - started, 3)
                 recent_loss = 0.9 * (recent_loss or record["loss"]) + 0.1 * record["loss"]
-                self.progress(run.step, self.schedule.steps, f"loss {recent_loss:.3f}")
+                progress(run.step, self.schedule.steps, f"loss {recent_loss:.3f}")
                 run.finished = run.step == self.schedule.steps
-                if self.dataset.held_out and (run.finished or run.step % self.schedule.eval_every == 0):
+                if not run.finished and run.step % self.schedule.eval_every:
+                    self.world.run_on_main(partial(self.folder.append_metrics, record))
+                elif self.dataset.held_out:
                     self._evaluate_and_keep(record)
                 else:
-                    self._record(record, {})
+                    self._check_latest_update()
+                    self._report(record, {})
                 # The processes must agree, although a signal may reach only one and their clocks differ.
                 is_due = time.monotonic() - last_save >= settings.save_every
                 signals, dues = zip(*self.world.all_gather((max(received, default=0), is_due)), strict=True)
@@ -121,7 +128,7 @@ class TrainingLoop:
         run, settings = self.run, self.settings
         now = self._evaluate()
         self._check_divergence(now["loss"] < run.loss_limit, f"the held-out loss is {now['loss']:.4g}")
-        self._record(record, now)
+        self._report(record, now)
         if not run.best or _merit(now) > _merit(run.best):
             run.best = now
         if now is run.best or settings.keep == "last" or self._is_as_accurate(now):
@@ -137,21 +144,34 @@ class TrainingLoop:
             return False
         return now["accuracy"] >= best - math.sqrt(best * (1 - best) / len(self.dataset.held_out))
 
-    def _record(self, record: dict[str, Any], evaluation: dict[str, Any]) -> None:
+    def _report(self, record: dict[str, Any], evaluation: dict[str, Any]) -> None:
+        """Logs an evaluation and a sample, if the run has them, and keeps both with the step's metrics."""
         record |= {f"eval_{name}": evaluation[name] for name in ("loss", "accuracy") if name in evaluation}
-        self.world.run_on_main(lambda: self.folder.append_metrics(record))
         if evaluation:
             accuracy = f", accuracy {evaluation['accuracy']:.1%}" if "accuracy" in evaluation else ""
             self.log(f"Step {record['step']:,}: held-out loss {evaluation['loss']:.3f}{accuracy}")
+        elif self.sample_prompt:
+            self.log(f"Step {record['step']:,}:")
+        if self.sample_prompt:
+            record |= self.world.run_on_main(
+                partial(write_sample, self.snapshot, self.sample_prompt, self.settings)
+            )
+            opening = record["prompt"] if self.settings.task == "text" else ""
+            self.log(quoted(opening + record["sample"]))
+        if len(record) > 1:
+            self.world.run_on_main(partial(self.folder.append_metrics, record))
 
     def _save_model(self) -> None:
         self.world.run_on_main(lambda: self.folder.save_model(self.snapshot()))
 
-    def _save(self) -> None:
-        # A step's loss is measured before its update, so the latest update has not been checked yet.
+    def _check_latest_update(self) -> None:
+        """A step's loss is measured before its update, so it says nothing of the weights as they are now."""
         loss = self.trainer.loss(self.dataset.train[:_PROBE_EXAMPLES])
-        state = self.trainer.state()
         self._check_divergence(loss < self.run.loss_limit, f"the loss is {loss:.4g}")
+
+    def _save(self) -> None:
+        self._check_latest_update()
+        state = self.trainer.state()
         self._check_divergence(all(t.sum().isfinite() for t in state.values()), "weights are not finite")
         if not self.run.kept:  # nothing has been evaluated, so the latest weights are the best guess
             self._save_model()

@@ -13,7 +13,8 @@ from torch.nn import functional as F
 
 from gpt2kit.model import GPTModel, TransformerBlock
 from gpt2kit.training.examples import Example
-from gpt2kit.training.objective import Objective, pack
+from gpt2kit.training.objective import Objective
+from gpt2kit.training.sequence_packing import pack
 
 _SAMPLE_TEXTS, _SAMPLE_TOKENS = 64, 64
 _KEY_SHARE = 0.05  # of the keys' weights: enough for the queries to have a gradient

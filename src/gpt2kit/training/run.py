@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from gpt2kit.data.text import name_of
 from gpt2kit.errors import CheckpointError, DataError
 from gpt2kit.model import GPTModel
-from gpt2kit.system.devices import training_device
+from gpt2kit.system.devices import is_out_of_memory, training_device
+from gpt2kit.system.terminal import escape
 from gpt2kit.training import hardware, layers, tasks
 from gpt2kit.training.distributed import World
 from gpt2kit.training.examples import Dataset, counted, steps_per_epoch
@@ -21,6 +21,7 @@ from gpt2kit.training.loop import TrainingLoop
 from gpt2kit.training.objective import count_frozen_blocks
 from gpt2kit.training.pooling import start_from_average
 from gpt2kit.training.report import FinetuneResult, label_measures
+from gpt2kit.training.samples import sample_prompt
 from gpt2kit.training.settings import Schedule, new_settings, resumed_settings
 from gpt2kit.training.trainer import Trainer
 
@@ -45,20 +46,20 @@ class TrainingRun:
         self.sources = sources.or_recorded(saved.sources if saved else {"model": "124M"})
         if world.size == 1:
             self.world = World(training_device(self.settings.device))  # a resumed run's own
-        self.dtype = hardware.arithmetic(self.settings.precision, self.world.device)
+        hardware.check_precision(self.settings.precision, self.world.device)
 
         self.dataset, self.base = tasks.prepare(self.sources, self.settings, folder.path)
         self.fingerprint = self.dataset.fingerprint()
-        name = name_of(sources.data)
         if len(set(world.all_gather(self.fingerprint))) > 1:
-            raise DataError(f"{name} differs between the machines: give each the same data")
+            raise DataError("the data differs between the machines: give each the same data")
         if saved and self.fingerprint != saved.data_fingerprint:
             raise DataError(
-                f"{name} or its held-out data has changed since the run in {folder.name} began: "
+                f"the data or the held-out data has changed since the run in {folder.name} began: "
                 "restore it, or start a new run"
             )
+        self.sample_prompt = sample_prompt(self.dataset, self.base, self.settings)
         for note in self.dataset.notes:
-            log(note)
+            log(escape(note))
 
     def train(self, progress: Callable[[int, int, str], None]) -> FinetuneResult:
         """Runs the remaining steps, if there are any."""
@@ -71,7 +72,9 @@ class TrainingRun:
         with hardware.tuned_cpu(self.settings.threads), torch.enable_grad(), own_random_numbers:
             try:
                 return self._result(self._train(progress))
-            except torch.OutOfMemoryError:
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
                 raise CheckpointError(
                     f"{device} ran out of memory: pass --resume with a smaller --micro-batch-size"
                 ) from None
@@ -80,6 +83,7 @@ class TrainingRun:
         settings, world, folder = self.settings, self.world, self.folder
         torch.manual_seed(settings.seed)
         model = layers.starting_model(self.base, self.dataset, settings)
+        self.dtype = hardware.arithmetic(settings.precision, world.device, model.config)
         self.base = replace(self.base, tensors={})  # lets go of the files
         checksum = 0 if settings.from_scratch else layers.weights_checksum(model)
         if self.saved and checksum != self.saved.weights_checksum:
@@ -101,7 +105,10 @@ class TrainingRun:
             self._announce(run, trainer)
             dataset = self._after_frozen_blocks(trainer) if run.keeps_frozen_output else self.dataset
             snapshot = partial(layers.tuned_checkpoint, model, self.base, dataset)
-            TrainingLoop(trainer, dataset, settings, run, folder, snapshot, progress, self.log).train()
+            loop = TrainingLoop(
+                trainer, dataset, settings, run, folder, snapshot, self.sample_prompt, self.log
+            )
+            loop.train(progress)
         return run
 
     def _plan(self, model: GPTModel, checksum: int) -> SavedRun:
@@ -141,6 +148,8 @@ class TrainingRun:
         trained = sum(parameter.numel() for parameter in trainer.trained.values())
         processes = f" in {self.world.size} processes" if self.world.size > 1 else ""
         resuming = f" Resuming after step {run.step:,}." if run.step else ""
+        if self.settings.tokenizer:
+            self.log(f"The new tokenizer has {self.base.tokenizer.vocab_size:,} tokens.")
         self.log(
             f"Training {trained:,} weights on {counted(len(self.dataset.train), 'example')} "
             f"({len(self.dataset.held_out):,} held out): {counted(run.schedule['steps'], 'step')} "

@@ -7,15 +7,26 @@ from difflib import get_close_matches
 from typing import Annotated, Any, Literal, TypedDict, get_args, get_origin
 
 from gpt2kit.errors import ArgumentError, check_integer, check_number
+from gpt2kit.training.tokenizer_training import SMALLEST_BPE
 
-SHAPE = ("n_layers", "emb_dim", "context_length")
+# Of a saved run. Version 1 has fewer settings, and put no start token before its texts.
+FORMAT_VERSION = 2
+SHAPE = ("n_layers", "emb_dim", "context_length", "vocab_size")
 _TASK_DEFAULTS: dict[str, dict[str, Any]] = {
     "text": {"train": "all", "batch_size": 4},
     "classify": {"train": "last", "batch_size": 16},
     "instruct": {"train": "all", "batch_size": 16},
 }
 # These say how a run is carried out, not what it computes, so a resumed run may change them.
-_FREE_ON_RESUME = ("device", "threads", "precision", "micro_batch_size", "save_every")
+_FREE_ON_RESUME = (
+    *("device", "threads", "precision", "micro_batch_size", "save_every", "sample_prompt", "sample_tokens"),
+    *("encoding", "header"),  # the data that they give is checked instead
+)
+_ONLY_FOR_TASKS = {
+    "label_column": ["classify"],
+    "text_column": ["classify", "text"],
+    "sample_prompt": ["instruct", "text"],
+}
 
 Count = Annotated[int, 1]
 
@@ -30,6 +41,9 @@ class FinetuneOptions(TypedDict, total=False):
         from_scratch: Start from random weights, in the shape of `model`.
         n_layers, emb_dim, n_heads, context_length: Another shape, with `from_scratch`. `n_heads` also serves
             a file that does not say.
+        vocab_size: With `from_scratch`: the most tokens of a `"bpe"` tokenizer (default: 4,096), or how many
+            the model has, for data that is token ids.
+        activation: `"gelu_tanh"`, `"gelu"` or `"relu"`, for a file that does not say, or a new model.
         epochs: Passes over the data. Default: text 1, classify 3, instruct 2; more for little data.
         max_steps: Take exactly this many steps, whatever `epochs` and `patience` say.
         batch_size: Examples a step, over all processes. Default: 4 for text, otherwise 16.
@@ -47,7 +61,11 @@ class FinetuneOptions(TypedDict, total=False):
         patience: Stop early after this many epochs without a gain, or never with 0. Default: 2.
         keep: Which model to save. Default: `"best"`.
         save_every: Seconds between saves of the run. Default: 300.
+        sample_prompt: What the sample at each evaluation continues, or answers. Default: from held-out data.
+        sample_tokens: The most tokens in a sample, or 0 for no samples. Default: 40.
         text_column, label_column: A table's columns, by name or number.
+        encoding: Of the data's files, where they have no byte-order mark. Default: UTF-8.
+        header: Whether a table's first row names its columns, where that cannot be told.
         precision: Of the matrix products. Default: the fastest that the device has.
         device: `"auto"`, `"cpu"`, `"cuda"`, `"cuda:1"` or `"mps"`.
         threads: CPU threads. Default: the cores that this process may use.
@@ -61,6 +79,8 @@ class FinetuneOptions(TypedDict, total=False):
     emb_dim: Count | None
     n_heads: Count | None
     context_length: Count | None
+    vocab_size: Annotated[int, 2, 2**20] | None
+    activation: str | None
     epochs: Annotated[float, 1e-6, 1e6] | None
     max_steps: Count | None
     batch_size: Count | None
@@ -77,9 +97,13 @@ class FinetuneOptions(TypedDict, total=False):
     patience: Annotated[float, 0, 1e6] | None
     keep: Literal["best", "last"] | None
     save_every: Annotated[float, 0, 1e9] | None
+    sample_prompt: str | None
+    sample_tokens: Annotated[int, 0] | None
     text_column: str | int | None
     label_column: str | int | None
-    precision: Literal["auto", "float32", "bfloat16"] | None
+    encoding: str | None
+    header: bool | None
+    precision: Literal["auto", "float32", "bfloat16", "int16"] | None
     device: str | None
     threads: Count | None
 
@@ -118,6 +142,14 @@ class Settings:
     precision: str = "auto"
     device: str = "auto"
     threads: int | None = None
+    tokenizer: str | None = None  # "char" or "bpe", if the run trains its own
+    vocab_size: int | None = None
+    activation: str | None = None
+    encoding: str | None = None
+    header: bool | None = None
+    sample_prompt: str | None = None
+    sample_tokens: int = 40
+    began_in_format: int = 1  # of the run's files: see `FORMAT_VERSION`
 
     def held_out_count(self, n_examples: int, most: int) -> float:
         """A tenth, up to `most`, which keeps an evaluation short."""
@@ -169,11 +201,20 @@ def _checked_value(name: str, value: Any, annotation: Any) -> Any:
 
 def new_settings(task: str, given: Mapping[str, Any]) -> Settings:
     """The defaults for a task, changed by the options that were given, which must agree with each other."""
-    values = {"task": task, "learning_rate": 1e-4, **_TASK_DEFAULTS[task]}
+    values = {"task": task, "learning_rate": 1e-4, "began_in_format": FORMAT_VERSION, **_TASK_DEFAULTS[task]}
     if given.get("from_scratch"):
         values |= {"train": "all", "learning_rate": 6e-4}
     elif shape := [name for name in SHAPE if name in given]:
         raise ArgumentError(f"{flag(shape[0])} sets the shape of a new model: add --from-scratch")
+    elif "tokenizer" in given:
+        raise ArgumentError(
+            f"--tokenizer {given['tokenizer']} makes a new tokenizer, which only new weights can use: "
+            f"add --from-scratch, or write ./{given['tokenizer']} for a folder of that name"
+        )
+    if given.get("tokenizer") == "char" and "vocab_size" in given:
+        raise ArgumentError("--tokenizer char has a token for each character: leave --vocab-size out")
+    if given.get("tokenizer") == "bpe" and "vocab_size" in given:
+        check_integer("vocab_size", given["vocab_size"], SMALLEST_BPE)
     implied = {kind: name for name, kind in (("blocks", "last"), ("lora_rank", "lora")) if name in given}
     train = values["train"] = given.get("train", next(iter(implied), values["train"]))
     for kind, name in implied.items():
@@ -183,7 +224,7 @@ def new_settings(task: str, given: Mapping[str, Any]) -> Settings:
         raise ArgumentError(f"--train {train} would leave random weights: --from-scratch trains every layer")
     if train == "lora":
         values["learning_rate"] = 1e-3
-    for name, tasks in (("label_column", ["classify"]), ("text_column", ["classify", "text"])):
+    for name, tasks in _ONLY_FOR_TASKS.items():
         if name in given and task not in tasks:
             raise ArgumentError(f"{flag(name)} is not an option of {task}: leave it out")
     return Settings(**{**values, **given})

@@ -11,7 +11,8 @@ from gpt2kit.model import GPTModel
 from gpt2kit.training.distributed import World
 from gpt2kit.training.examples import Example
 from gpt2kit.training.hardware import arithmetic
-from gpt2kit.training.objective import Objective, pack
+from gpt2kit.training.objective import Objective
+from gpt2kit.training.sequence_packing import pack
 
 # A classifier also learns to give the label before a text has ended. That costs nothing, since those
 # positions are computed anyway, and with little data it makes the result far steadier from seed to seed.
@@ -26,7 +27,7 @@ class Trainer:
 
     Args:
         model: It is changed in place.
-        precision: Of the matrix products: `"auto"`, `"float32"` or `"bfloat16"`.
+        precision: Of the matrix products: `"auto"`, `"float32"`, `"bfloat16"` or `"int16"`.
         weight_decay: AdamW's, on matrices only.
         clip: The greatest gradient norm, or 0 for any.
         micro_batch_tokens: The most tokens computed at once. A larger batch's gradients are accumulated.
@@ -47,7 +48,7 @@ class Trainer:
         self.world = world or World(self.device)
         self.clip = clip
         self.micro_batch_tokens = micro_batch_tokens
-        self.objective = Objective(model, arithmetic(precision, self.device))
+        self.objective = Objective(model, arithmetic(precision, self.device, model.config))
         self.prefix_share = _PREFIX_SHARE if model.config.n_labels else 0.0
         self.trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         groups = [
@@ -80,7 +81,7 @@ class Trainer:
             The mean loss per target before the step, as a tensor, so that nothing waits for the device.
         """
         self.objective.train()
-        n_targets = sum(len(example.targets) for example in examples)
+        n_targets = sum(example.n_targets for example in examples)
         mine = examples[self.world.rank :: self.world.size]
         # A process left without an example must still join in the exchange of gradients.
         parts = list(self._micro_batches(mine or examples[:1]))
@@ -92,7 +93,7 @@ class Trainer:
                 (loss * self.world.size).backward()  # DDP takes the mean of the processes
             total += loss.detach()
         if self.clip:
-            torch.nn.utils.clip_grad_norm_(self.trained.values(), self.clip)
+            self._clip_gradients()
         for group in self.optimiser.param_groups:
             group["lr"] = learning_rate
         self.optimiser.step()
@@ -106,7 +107,7 @@ class Trainer:
         total = torch.zeros((), device=self.device)
         for part in self._micro_batches(examples[self.world.rank :: self.world.size]):
             total += self.objective(pack(part, self.device))
-        return float(self.world.all_reduce(total)) / sum(len(example.targets) for example in examples)
+        return float(self.world.all_reduce(total)) / sum(example.n_targets for example in examples)
 
     @torch.no_grad()
     def label_logits(self, examples: Sequence[Example]) -> Tensor:
@@ -135,6 +136,14 @@ class Trainer:
             for name, parameter in self.trained.items()
             for kind, tensor in {"weight": parameter.detach(), **self.optimiser.state[parameter]}.items()
         }
+
+    def _clip_gradients(self) -> None:
+        if self.device.type != "cpu":
+            torch.nn.utils.clip_grad_norm_(self.trained.values(), self.clip)
+            return
+        # Fused AdamW divides by `grad_scale` as it goes, which saves a pass over the gradients.
+        norm = torch.nn.utils.get_total_norm([p.grad for p in self.trained.values() if p.grad is not None])
+        self.optimiser.grad_scale = ((norm + 1e-6) / self.clip).clamp(min=1)  # type: ignore[attr-defined]
 
     def _clear_gradients(self) -> None:
         """The blocks' gradients and the activations take turns in the same memory. The head's is too big."""

@@ -4,31 +4,52 @@ Each task is a module with two functions: `read` needs no model, and `tokenize` 
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import nn
 
 from gpt2kit.checkpoints import Checkpoint, describe, open_checkpoint, use_tokenizer
+from gpt2kit.checkpoints.tokenizer_files import tokenizer_loader
+from gpt2kit.data.tables import Table, table_of
 from gpt2kit.data.text import Source
+from gpt2kit.data.token_ids import is_token_ids
 from gpt2kit.errors import ArgumentError, CheckpointError
 from gpt2kit.modules import checkpoint_of
+from gpt2kit.tokenizer import Tokenizer
 from gpt2kit.training.examples import Dataset
 from gpt2kit.training.layers import check_base
 from gpt2kit.training.settings import SHAPE, Settings
 from gpt2kit.training.tasks import classify, instruct, text
+from gpt2kit.training.tokenizer_training import DEFAULT_VOCAB_SIZE, bpe_tokenizer, character_tokenizer
 
+Data = Source | Iterable[str] | Iterable[Mapping[str, Any]] | Iterable[int]
 _TASKS = {"text": text, "classify": classify, "instruct": instruct}
+
+
+def checked_data(task: str, name: str, data: Any) -> Source | Table | NDArray:
+    """A path stays as it is. Token ids become an array, and texts or records a table."""
+    if isinstance(data, str | os.PathLike) and os.fspath(data):
+        return data
+    if isinstance(data, str | bytes) or not isinstance(data, Iterable):
+        raise ArgumentError(f"{name} must be a path, or a list of texts or records, not {data!r:.40}")
+    if not is_token_ids(data):
+        return table_of(data, name)
+    if task != "text":
+        raise ArgumentError(f"{name} holds token ids, which only the text task takes: give records")
+    return np.asarray(data)
 
 
 class Sources(NamedTuple):
     """What a run reads, as `finetune` was given it."""
 
-    data: Source
-    eval_data: Source | None
+    data: Source | Table | NDArray
+    eval_data: Source | Table | NDArray | None
     model: Any  # a source or a live module
     tokenizer: Any
 
@@ -61,28 +82,58 @@ def prepare(sources: Sources, settings: Settings, out: Path) -> tuple[Dataset, C
         raise ArgumentError("--eval-data and --eval-fraction both say what to hold out: give one")
     task = _TASKS[settings.task]
     train, held_out = task.read(sources.data, sources.eval_data, settings, out)
-    base = _open_base(sources.model, sources.tokenizer, settings)
+    base = _open_base(sources, settings)
+    if settings.began_in_format == 1 and (out / "model.safetensors").is_file():
+        # The run must go on with the ids that it began with, which the tokenizer that it saved still gives.
+        saved = describe(out)
+        base = use_tokenizer(replace(base, generation_config=saved.generation_config), saved.tokenizer)
+    if settings.from_scratch:
+        base = _new_model(base, _new_tokenizer(train, held_out, settings), settings)
+    check_base(base, settings)
     dataset = task.tokenize(train, held_out, base, settings)
-    _check_vocabulary(dataset, base)
+    if base.has_tokenizer:
+        _check_vocabulary(dataset, base)
+        base = use_tokenizer(base, base.tokenizer.with_chat_template(dataset.chat_template))
     return dataset, base
 
 
-def _open_base(model: Any, tokenizer: Any, settings: Settings) -> Checkpoint:
-    if isinstance(model, nn.Module):
-        base = checkpoint_of(model, tokenizer)
-    elif settings.from_scratch:
-        base = use_tokenizer(describe(model), tokenizer)
-    else:
-        base = open_checkpoint(model, n_heads=settings.n_heads, tokenizer=tokenizer)
-    base_tokenizer = base.tokenizer
+def _open_base(sources: Sources, settings: Settings) -> Checkpoint:
+    if settings.tokenizer and sources.tokenizer is not None:
+        raise ArgumentError(f"the saved run trained its own tokenizer ({settings.tokenizer}): name no other")
+    if isinstance(sources.model, nn.Module):
+        return checkpoint_of(sources.model, sources.tokenizer)
     if settings.from_scratch:
-        shape = {name: value for name in (*SHAPE, "n_heads") if (value := getattr(settings, name))}
-        if settings.emb_dim:
-            shape = {"n_heads": max(1, settings.emb_dim // 64), "ff_dim": None, **shape}
-        config = replace(base.config, vocab_size=base_tokenizer.vocab_size, n_labels=0, **shape)
-        base = replace(base, config=config)
-    check_base(base, settings)
-    return use_tokenizer(base, base_tokenizer)  # so that no save has to read it again
+        return describe(sources.model, tokenizer=sources.tokenizer)
+    return open_checkpoint(
+        sources.model, tokenizer=sources.tokenizer, n_heads=settings.n_heads, activation=settings.activation
+    )
+
+
+def _new_tokenizer(train: Any, held_out: Any, settings: Settings) -> Tokenizer | None:
+    """The same data gives the same tokenizer, so a resumed run trains it again."""
+    if settings.tokenizer is None:
+        return None
+    headings = instruct.TEMPLATE_TEXTS if settings.task == "instruct" else ()
+    if settings.tokenizer == "bpe":
+        return bpe_tokenizer(chain(train.texts(), headings), settings.vocab_size or DEFAULT_VOCAB_SIZE)
+    return character_tokenizer(chain(train.texts(), held_out.texts() if held_out else (), headings))
+
+
+def _new_model(base: Checkpoint, tokenizer: Tokenizer | None, settings: Settings) -> Checkpoint:
+    """The base in the shape that the options ask for, without its weights."""
+    shape = {name: value for name in (*SHAPE, "n_heads", "activation") if (value := getattr(settings, name))}
+    if settings.emb_dim:
+        shape = {"n_heads": max(1, settings.emb_dim // 64), "ff_dim": None, **shape}
+    if tokenizer:
+        base = use_tokenizer(replace(base, template=None, generation_config={}), tokenizer)
+        shape["vocab_size"] = tokenizer.vocab_size
+    elif not settings.vocab_size:
+        shape["vocab_size"] = base.tokenizer.vocab_size if base.has_tokenizer else base.config.vocab_size
+    elif base.has_tokenizer and settings.vocab_size < base.tokenizer.vocab_size:
+        # These are some other tokenizer's ids. Given text instead, the loader asks for that tokenizer.
+        missing = tokenizer_loader(f"a model with --vocab-size {settings.vocab_size}", settings.vocab_size)
+        base = replace(base, load_tokenizer=missing, generation_config={})
+    return replace(base, config=replace(base.config, n_labels=0, **shape), tensors={})
 
 
 def _check_vocabulary(dataset: Dataset, base: Checkpoint) -> None:

@@ -1,0 +1,144 @@
+"""Faster stand-ins for three of PyTorch's operations on a CPU: linear layers, GELU and attention.
+
+With `torch.int16`, a linear layer's three matrix products are quantized, and all else stays float32.
+With `torch.bfloat16`, the arithmetic is autocast's.
+"""
+
+import ctypes
+import sys
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import Function
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from gpt2kit.kernels.attention_training import HEAD_DIMS, attention, attention_gradients
+from gpt2kit.kernels.gelu_training import gelu
+from gpt2kit.kernels.matmul import matmul_int16
+from gpt2kit.kernels.thread_pool import BorrowedPool, Pool, shared_pool
+
+_TORCH_LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(
+    sys.platform, "libtorch_cpu.so"
+)
+
+
+class CpuOperations(TorchFunctionMode):
+    """Within it, a model's calls reach the stand-ins. Any call that they do not cover is left to PyTorch."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_int16 = self.dtype == torch.int16
+        if function is F.linear and len(args) == 3:
+            x, weight, bias = args
+            rows = x.flatten(0, -2) if is_int16 else x.flatten(0, -2).bfloat16()
+            return _Linear.apply(rows, weight, bias, self.dtype).unflatten(0, x.shape[:-1])
+        if function is F.gelu and is_int16 and kwargs == {"approximate": "tanh"}:
+            return _Gelu.apply(args[0].contiguous())
+        if function is F.scaled_dot_product_attention and kwargs.keys() == {"dropout_p", "is_causal"}:
+            if kwargs["is_causal"] and not is_int16:
+                return _unfused_attention(*args, dropout=kwargs["dropout_p"])
+            if kwargs["is_causal"] and has_attention_kernel(args[0].shape[-1], kwargs["dropout_p"]):
+                return _Attention.apply(*args)
+        return function(*args, **kwargs)
+
+
+def has_attention_kernel(head_dim: int, dropout: float) -> bool:
+    return head_dim in HEAD_DIMS and not dropout
+
+
+def matmul(
+    a: Tensor,
+    b: Tensor,
+    dtype: torch.dtype,
+    bias: Tensor | None = None,
+    add_to: Tensor | None = None,
+    keep_sums: bool = False,
+) -> Tensor:
+    """a @ b + bias, multiplied in `dtype`, on any device that has it. See `matmul_int16` for the rest."""
+    if dtype == torch.int16:
+        product = matmul_int16(_array(a), _array(b), _pool(), _array(bias), _array(add_to), keep_sums)
+        return torch.from_numpy(product)
+    out = F.linear(a.to(dtype), b.T.to(dtype), None if bias is None else bias.to(dtype))
+    return out if add_to is None else add_to.add_(out)
+
+
+class _Linear(Function):
+    """It rounds the weight afresh for the backward pass, where autocast keeps a copy of the whole model."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        ctx.dtype = dtype
+        return matmul(x, weight.T, dtype, bias)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        wants_x, wants_weight, wants_bias, _ = ctx.needs_input_grad
+        d_bias = d_out.sum(0) if wants_bias else None
+        d_weight = matmul(d_out.T, x, ctx.dtype) if wants_weight else None
+        d_x = matmul(d_out, weight, ctx.dtype) if wants_x else None
+        return d_x, d_weight, d_bias, None
+
+
+class _Gelu(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return torch.from_numpy(gelu(_array(x), _pool()))
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> Tensor:
+        [x] = ctx.saved_tensors
+        return torch.from_numpy(gelu(_array(x), _pool(), _array(d_out.contiguous())))
+
+
+class _Attention(Function):
+    @staticmethod
+    def forward(ctx: Any, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        ctx.save_for_backward(queries, keys, values)
+        return torch.from_numpy(attention(_array(queries), _array(keys), _array(values), _pool()))
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, ...]:
+        queries, keys, values = map(_array, ctx.saved_tensors)
+        gradients = attention_gradients(queries, keys, values, _array(d_out), _pool())
+        return tuple(map(torch.from_numpy, gradients))
+
+
+def _unfused_attention(queries: Tensor, keys: Tensor, values: Tensor, *, dropout: float) -> Tensor:
+    """Plain products, which in bfloat16 run over twice as fast as the fused call."""
+    time, head_dim = queries.shape[-2:]
+    future = queries.new_full((time, time), -torch.inf).triu(1)
+    scores = torch.baddbmm(future, queries.flatten(0, 1), keys.flatten(0, 1).mT, alpha=head_dim**-0.5)
+    return (F.dropout(scores.softmax(-1), dropout) @ values.flatten(0, 1)).view(queries.shape)
+
+
+def _array(x: Tensor | None) -> Any:
+    return None if x is None else x.detach().numpy()
+
+
+def _pool() -> Pool:
+    """PyTorch's own threads. They spin after each operation, so another pool's would fight them for cores."""
+    if parallel_for := _torch_parallel_for():
+        return BorrowedPool(torch.get_num_threads(), parallel_for)
+    return shared_pool(torch.get_num_threads())
+
+
+@cache
+def _torch_parallel_for() -> Any:
+    """From PyTorch's stable C interface, which has had it since 2.10; otherwise None."""
+    try:
+        function = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / _TORCH_LIBRARY)).torch_parallel_for
+    except (OSError, AttributeError):
+        return None
+    function.argtypes = [ctypes.c_int64] * 5
+    return lambda threads, callback, argument: function(0, threads, 1, callback, argument)
