@@ -4,13 +4,13 @@ import copy
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from itertools import chain, islice
 from typing import Any, Self
 
 import tokenizers
 
 from gpt2kit.errors import ArgumentError
+from gpt2kit.system.locks import fork_safe_cached_property
 
 END_OF_TEXT = "<|endoftext|>"
 NO_TOKEN = -1  # the id of a special token that a vocabulary does not have
@@ -163,7 +163,7 @@ class Tokenizer:
                 f"the text has a character that the model's tokenizer lacks ({error}): remove it"
             ) from None
 
-    @cached_property
+    @fork_safe_cached_property
     def _plain_text_backend(self) -> tokenizers.Tokenizer:
         """A copy, because the switch would affect every thread that shares the backend."""
         backend = copy.deepcopy(self.backend)
@@ -202,13 +202,13 @@ class Tokenizer:
         decoder = self.backend.decoder
         return (decoder.decode(["a", token])[1:] if decoder else f" {token}").encode()
 
-    @cached_property
+    @fork_safe_cached_property
     def adds_prefix_space(self) -> bool:
         """Whether `encode` puts a space before a text, so that its first word is spelled as any other."""
         steps = (self.backend.normalizer, self.backend.pre_tokenizer)
         return any(_PREFIX_SPACE.search(step.__getstate__()) for step in steps if step is not None)
 
-    @cached_property
+    @fork_safe_cached_property
     def splits_like_gpt2(self) -> bool:
         """Whether text is cut into words by GPT-2's rule alone, so that a word's end always ends a token."""
         splitter = self.backend.pre_tokenizer

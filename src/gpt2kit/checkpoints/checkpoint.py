@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from functools import cached_property
 from typing import Any
 
 from gpt2kit.checkpoints.special_tokens import fit_to_model, stated_ids
 from gpt2kit.checkpoints.tensors import Floats, LazyTensors
 from gpt2kit.checkpoints.tokenizer_files.tokenizer_folder import NoTokenizerError
 from gpt2kit.config import GPTConfig
+from gpt2kit.system.locks import fork_safe_cached_property
 from gpt2kit.tokenizer import NO_TOKEN, Tokenizer
 
 PROBLEM_TYPES = ("single_label_classification", "multi_label_classification", "regression")
@@ -43,12 +43,12 @@ class Checkpoint:
     template: Mapping[str, str] | None = None
     generation_config: Mapping[str, Any] = field(default_factory=dict)
 
-    @cached_property
+    @fork_safe_cached_property
     def tokenizer(self) -> Tokenizer:
         """The tokenizer, with this model's start and end tokens. Raises NoTokenizerError if there is none."""
         return fit_to_model(self.load_tokenizer(), self.config.vocab_size, self.generation_config)
 
-    @cached_property
+    @fork_safe_cached_property
     def has_tokenizer(self) -> bool:
         """False for a model that can only be run on token ids."""
         try:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 from gpt2kit.checkpoints.fingerprint import content_hash, file_version
 from gpt2kit.errors import CheckpointError
 from gpt2kit.system.disk_cache import digest, source_digest
+from gpt2kit.system.locks import fork_safe_cached_property
 
 Floats = NDArray[np.float32]
 Shape = tuple[int, ...]
@@ -138,7 +138,7 @@ class LazyTensors(Mapping[str, Floats]):
         self._files += files
         self._settings += settings
 
-    @cached_property
+    @fork_safe_cached_property
     def fingerprint(self) -> str | None:
         """A hash of the files' content, the settings and the code that reads them. None with no files."""
         if not self._files:
