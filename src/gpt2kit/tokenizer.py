@@ -43,6 +43,7 @@ class Tokenizer:
         pad_id: The token that fills out a batch in transformers, or NO_TOKEN.
         prefix_ids: What transformers puts before every text, such as [CLS]. Nothing for GPT-2.
         suffix_ids: What it puts after every text, such as [SEP].
+        gives_token_types: Whether transformers' version also gives `token_type_ids`, as BERT's does.
     """
 
     def __init__(
@@ -57,6 +58,7 @@ class Tokenizer:
         backend.no_truncation()
         self.backend = backend
         self.chat_template = chat_template
+        self.gives_token_types = False
         self.is_byte_level = isinstance(backend.decoder, tokenizers.decoders.ByteLevel)
         self._added = backend.get_added_tokens_decoder()
         self._bytes: dict[int, bytes] = {}

@@ -234,11 +234,11 @@ def test_a_model_that_the_first_release_trained_reads_no_added_tokens(tmp_path):
         ) == checkpoint.tokenizer.encode("cat")
 
 
-def test_a_live_classifier(tmp_path):
-    tokenizer = AutoTokenizer.from_pretrained(save_tokenizer("whole", tmp_path))
+@pytest.mark.parametrize("kind", ["whole", "wordpiece"])
+def test_a_live_classifier(tmp_path, kind):
+    tokenizer = AutoTokenizer.from_pretrained(save_tokenizer(kind, tmp_path))
     config = GPT2Config(**SHAPE, vocab_size=len(tokenizer), id2label={0: "stars"}, problem_type="regression")
     model = randomised(GPT2ForSequenceClassification(config))
+    expected = model(**tokenizer("the cat\n", return_tensors="pt")).logits.item()
     prediction = gpt2kit.load_classifier(model, tokenizer=tokenizer).predict("the cat\n")
-    assert prediction.probabilities == pytest.approx(
-        {"stars": logits(model, tokenizer.encode("the cat\n"))[0]}, abs=1e-4
-    )
+    assert prediction.probabilities == pytest.approx({"stars": expected}, abs=1e-4)

@@ -12,6 +12,7 @@ from gpt2kit.checkpoints.files import read_json
 from gpt2kit.checkpoints.formats import huggingface, llm_c, lora, state_dicts
 from gpt2kit.checkpoints.formats.transformers_config import activation_named
 from gpt2kit.checkpoints.sources import LocalFolder, Source, resolve, weights_files
+from gpt2kit.checkpoints.token_types import fold_token_types
 from gpt2kit.checkpoints.tokenizer_files import TokenizerLike, open_tokenizer
 from gpt2kit.config import ACTIVATIONS
 from gpt2kit.errors import ArgumentError, CheckpointError, check_integer
@@ -72,14 +73,9 @@ def describe(source: Source, **options: Unpack[LoadOptions]) -> Checkpoint:
 def use_tokenizer(checkpoint: Checkpoint, tokenizer: TokenizerLike | None) -> Checkpoint:
     """Give `checkpoint` the tokenizer that the user named, if they named one, and return it."""
     if tokenizer is not None:
-        checkpoint.load_tokenizer = partial(_itself, open_tokenizer(tokenizer))
-        for remembered in ("tokenizer", "has_tokenizer"):
-            vars(checkpoint).pop(remembered, None)
+        checkpoint.set_tokenizer(open_tokenizer(tokenizer))
+    fold_token_types(checkpoint)
     return checkpoint
-
-
-def _itself(tokenizer: Tokenizer) -> Tokenizer:  # a lambda would keep a model from being pickled
-    return tokenizer
 
 
 def _open(source: Source, options: LoadOptions, need_weights: bool) -> Checkpoint:

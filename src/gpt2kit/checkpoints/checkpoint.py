@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from typing import Any
 
 from gpt2kit.checkpoints.special_tokens import fit_to_model, stated_ids
@@ -56,6 +57,12 @@ class Checkpoint:
         except NoTokenizerError:
             return False
 
+    def set_tokenizer(self, tokenizer: Tokenizer) -> None:
+        """Use `tokenizer` from now on, in place of the model's own."""
+        self.load_tokenizer = partial(_itself, tokenizer)
+        for remembered in ("tokenizer", "has_tokenizer"):
+            vars(self).pop(remembered, None)
+
     @property
     def bos_id(self) -> int:
         """The token that a document starts from, or NO_TOKEN."""
@@ -80,6 +87,10 @@ class Checkpoint:
     def fingerprint(self) -> str | None:
         """A hash that changes whenever `tensors` may have. None if they are not read from files."""
         return self.tensors.fingerprint if isinstance(self.tensors, LazyTensors) else None
+
+
+def _itself(tokenizer: Tokenizer) -> Tokenizer:  # a lambda would keep a model from being pickled
+    return tokenizer
 
 
 def default_labels(config: GPTConfig) -> tuple[str, ...]:

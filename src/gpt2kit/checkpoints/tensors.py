@@ -138,6 +138,12 @@ class LazyTensors(Mapping[str, Floats]):
         self._files += files
         self._settings += settings
 
+    def with_reader(self, name: str, reader: Callable[[], Floats]) -> "LazyTensors":
+        """A copy, with a fingerprint of its own, in which `reader` gives the tensor `name`."""
+        changed = LazyTensors(self.readers | {name: reader}, self.shapes)
+        changed.depend_on(self._files, [*self._settings, name])
+        return changed
+
     @fork_safe_cached_property
     def fingerprint(self) -> str | None:
         """A hash of the files' content, the settings and the code that reads them. None with no files."""

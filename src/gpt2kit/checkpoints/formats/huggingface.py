@@ -15,7 +15,7 @@ from gpt2kit.checkpoints.formats.state_dicts import read_tensors
 from gpt2kit.checkpoints.layouts import OPENAI
 from gpt2kit.checkpoints.sources import REPOSITORIES, Folder, find_first, is_stock, run_folder
 from gpt2kit.checkpoints.special_tokens import stated_ids
-from gpt2kit.checkpoints.tensors import Floats, LazyTensors, StoredTensor, WeightsFile
+from gpt2kit.checkpoints.tensors import LazyTensors, StoredTensor, WeightsFile
 from gpt2kit.checkpoints.tokenizer_files import tokenizer_folder, tokenizer_loader
 from gpt2kit.checkpoints.weights import Weights, export
 from gpt2kit.config import SIZES, GPTConfig
@@ -96,10 +96,6 @@ def read(
 
     if transformers_config.predates_special_tokens(settings):
         checkpoint.load_tokenizer = partial(_adding_no_tokens, loader)
-    if tensors and config.n_labels and not checkpoint.tidies_text:
-        owner = next(filter(tokenizer_folder.find_vocabulary, folders), folder)
-        if tokenizer_folder.gives_token_types(owner):
-            _add_token_type(tensors)
     return checkpoint
 
 
@@ -167,22 +163,6 @@ def _read_weights(
     factors = transformers_config.scale_queries(tensors, config, settings)
     tensors.depend_on(files, [config, factors, adapter and adapter.settings])
     return config, tensors
-
-
-def _add_token_type(tensors: LazyTensors) -> None:
-    """transformers trains and runs a classifier with its tokenizer's `token_type_ids`, which are zeros.
-
-    GPT-2 looks those up among its tokens, and so adds token 0's embedding at every position.
-    """
-    read_positions = tensors.readers["pos_emb.weight"]
-    tensors.readers["pos_emb.weight"] = partial(
-        _plus_token_0, read_positions, tensors.readers["tok_emb.weight"]
-    )
-    tensors.depend_on(settings=["token type 0"])
-
-
-def _plus_token_0(read_positions: Callable[[], Floats], read_tokens: Callable[[], Floats]) -> Floats:
-    return read_positions() + read_tokens()[0]
 
 
 def _adding_no_tokens(load_tokenizer: Callable[[], Tokenizer]) -> Tokenizer:

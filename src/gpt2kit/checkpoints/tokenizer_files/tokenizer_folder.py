@@ -127,15 +127,10 @@ def configure(backend: tokenizers.Tokenizer, settings: Mapping[str, Any], is_who
         before = roles.get("bos_token") if settings.get("add_bos_token") else None
         after = roles.get("eos_token") if settings.get("add_eos_token", kind == "T5Tokenizer") else None
         _put_around_texts(backend, before, after)
-    return Tokenizer(backend, special_tokens=roles, chat_template=_chat_template(settings))
-
-
-def gives_token_types(folder: Folder) -> bool:
-    """Whether transformers' tokenizer for this folder gives a model `token_type_ids`, as BERT's does."""
-    settings = read_settings(folder)
-    if "model_input_names" in settings:
-        return "token_type_ids" in str(settings["model_input_names"])
-    return str(settings.get("tokenizer_class")).startswith("Bert")
+    tokenizer = Tokenizer(backend, special_tokens=roles, chat_template=_chat_template(settings))
+    inputs = settings.get("model_input_names")
+    tokenizer.gives_token_types = kind == "BertTokenizer" if inputs is None else "token_type_ids" in inputs
+    return tokenizer
 
 
 def named_tokens(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -242,6 +237,6 @@ def write(tokenizer: Tokenizer, folder: Path, context_length: int) -> None:
         "tokenizer_class": "GPT2Tokenizer" if is_gpt2 else "PreTrainedTokenizerFast",
         "model_max_length": context_length,
         "clean_up_tokenization_spaces": False,
-        "model_input_names": ["input_ids", "attention_mask"],  # see `gives_token_types`
+        "model_input_names": ["input_ids", "attention_mask"],  # so no token types
     }
     write_json(folder / "tokenizer_config.json", settings | roles)
