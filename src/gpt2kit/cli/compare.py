@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from gpt2kit.cli import file_options
 from gpt2kit.cli import options as o
 from gpt2kit.errors import ArgumentError
 from gpt2kit.generation.options import Options
@@ -35,6 +36,7 @@ def compare(
     prompt: Annotated[str, Argument(help="The text to continue; - reads standard input.")],
     models: Annotated[list[str], Option("--model", "-m", help="A size, Hub id, folder or file. Repeat it.")],
     *,
+    encoding: file_options.Encoding = None,
     generation: o.GenerationGroup,
     loading: o.EngineGroup,
     missing: o.CheckpointGroup,
@@ -50,7 +52,7 @@ def compare(
     from gpt2kit.data.text import read_text
     from gpt2kit.language_model import load
 
-    prompt = read_text("-").removesuffix("\n") if prompt == "-" else prompt
+    prompt = read_text("-", encoding).removesuffix("\n") if prompt == "-" else prompt
     # A mistake in the last model should not wait for the others to run.
     supplied = [_what_it_lacks(model, missing) for model in models]
     results: list[Result] = []
