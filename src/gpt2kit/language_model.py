@@ -67,7 +67,12 @@ def load(
     Returns:
         The model, on its engine.
     """
-    engine_options = {"precision": precision, "device": device, "engine": engine, "threads": threads}
+    engine_options: dict[str, Any] = {
+        "precision": precision,
+        "device": device,
+        "engine": engine,
+        "threads": threads,
+    }
     if engine == "torch" and hasattr(source, "override_attention"):  # a GPTModel
         engine_options["module"] = source
     build = partial(_build, engine_options=engine_options, draft=draft, prefix_cache=prefix_cache)
@@ -342,7 +347,7 @@ class LanguageModel(Reloadable):
         stride: int | None = ...,
     ) -> Floats: ...
     @overload
-    def embed(
+    def embed(  # type: ignore[overload-overlap]
         self, texts: "Text", layer: int = ..., pooling: "Pooling" = ..., stride: int | None = ...
     ) -> Floats: ...
     @overload

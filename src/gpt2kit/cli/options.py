@@ -16,8 +16,6 @@ Model = Annotated[str, Option("--model", "-m", help="A size (124M, 355M, ...), H
 Json = Annotated[bool, Option("--json", help="Print one JSON object a line.")]
 
 
-TokenizerSource = Annotated[str | None, Option()]
-
 _reading = functools.partial(Option, rich_help_panel="Reading the model")
 _running = functools.partial(Option, rich_help_panel="Running the model")
 _generating = functools.partial(Option, rich_help_panel="Generating")
