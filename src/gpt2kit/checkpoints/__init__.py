@@ -2,7 +2,6 @@
 
 import os
 import re
-from functools import partial
 from pathlib import Path
 from typing import TypedDict, Unpack
 
@@ -16,7 +15,6 @@ from gpt2kit.checkpoints.token_types import fold_token_types
 from gpt2kit.checkpoints.tokenizer_files import TokenizerLike, open_tokenizer
 from gpt2kit.config import ACTIVATIONS
 from gpt2kit.errors import ArgumentError, CheckpointError, check_integer
-from gpt2kit.tokenizer import Tokenizer
 
 __all__ = [
     "Checkpoint",
