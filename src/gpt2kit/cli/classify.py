@@ -122,3 +122,4 @@ def _label_rows(table: "Table", column: str, classifier: "Classifier", json: boo
     table.note("left {rows} without text unlabelled", empty)
     table.note(f"cut {{rows}} to the first {classifier.config.context_length} tokens", truncated)
     file_options.print_notes(table)
+    file_options.point_out_no_break_spaces(texts)

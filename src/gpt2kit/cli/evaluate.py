@@ -53,6 +53,7 @@ def evaluate(
     table = read_table(file, expected, encoding=encoding, header=header)
     items = file_options.first(read_items(table, columns, label_format), limit)
     file_options.print_notes(table)
+    file_options.point_out_no_break_spaces(text for item in items for text in (item.context, *item.choices))
     writer = RecordWriter(["model", *(field.name for field in fields(Answer))], json)
     for name in model or ["124M"]:
         lm = gpt2kit.load(name, **vars(loading))

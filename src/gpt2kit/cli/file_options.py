@@ -1,5 +1,6 @@
 """Options that the commands which read a file share."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
 from typer import Option
@@ -38,3 +39,9 @@ def print_notes(table: "Table") -> None:
     """Tell the user what was passed over or left out."""
     for note in table.notes:
         print_to_stderr(escape(note))
+
+
+def point_out_no_break_spaces(texts: Iterable[str]) -> None:
+    """They look like spaces, but are other tokens and far more surprising."""
+    if count := sum(text.count("\xa0") for text in texts):
+        print_to_stderr(f"No-break spaces ({count:,}) are read as they are, not as plain spaces")

@@ -31,6 +31,7 @@ def lambada(
     table = read_table(file, [text_column or "text"], encoding=encoding, header=header)
     pairs = file_options.first(read_passages(table, text_column), limit)
     file_options.print_notes(table)
+    file_options.point_out_no_break_spaces(map("".join, pairs))
     lm = gpt2kit.load(model, **vars(loading))
     with progress_bar("LAMBADA", "tokens") as report:
         result = evaluate(lm.scorer, pairs, report)

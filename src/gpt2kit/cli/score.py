@@ -9,7 +9,6 @@ import gpt2kit
 from gpt2kit.cli import file_options, options
 from gpt2kit.cli.progress import progress_bar
 from gpt2kit.errors import ArgumentError, DataError
-from gpt2kit.system.terminal import print_to_stderr
 
 if TYPE_CHECKING:
     from gpt2kit.cli.score_output import Layout
@@ -123,7 +122,7 @@ class _Job:
 
         if not text.strip():
             raise DataError(f"nothing to score: {name} has no text")
-        _point_out_no_break_spaces([text])
+        file_options.point_out_no_break_spaces([text])
         output = TextOutput(self.layout)
         for model, lm in self.models:
             with progress_bar("Scoring", "tokens") as report:
@@ -158,7 +157,7 @@ class _Job:
                 "without its sentence: pass --group-by with the column that marks each sentence or story "
                 f"({table.describe_columns()}), or --standalone if the words stand alone"
             )
-        _point_out_no_break_spaces([part for stimulus in stimuli for part in stimulus.parts])
+        file_options.point_out_no_break_spaces(" ".join([context, *parts]) for context, parts in stimuli)
 
         layout = replace(self.layout, has_regions=bool(group_by or context_column))
         needs_words = layout.words or (layout.has_regions and not layout.tokens)
@@ -167,9 +166,3 @@ class _Job:
             with progress_bar("Scoring", "tokens", beside_output=True) as report:
                 output.write(model, score_stimuli(lm.scorer, stimuli, self.stride, needs_words, report))
         file_options.print_notes(table)
-
-
-def _point_out_no_break_spaces(texts: list[str]) -> None:
-    """They look like spaces, but are other tokens and far more surprising."""
-    if count := sum(text.count("\xa0") for text in texts):
-        print_to_stderr(f"No-break spaces ({count:,}) are scored as they are, not as plain spaces")

@@ -1,5 +1,6 @@
 """Files of token ids: nanoGPT's and llm.c's `.bin`, and NumPy's `.npy`. They are mapped, not loaded."""
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from gpt2kit.data.token_ids import as_token_ids
 from gpt2kit.errors import ArgumentError, DataError
 
 MAX_BYTES = 32 * 2**30  # nanoGPT's OpenWebText is 17 GB
+_BLOCK_BYTES = 2**22
 
 # llm.c starts a file with 256 int32s: a magic number, a version, and the number of tokens.
 _LLMC_HEADER_BYTES = 1024
@@ -43,17 +45,32 @@ def read_token_file(source: Source, vocab_size: int | None = None) -> NDArray[np
         raise unreadable(path, error) from None
     if ids.ndim != 1 or ids.dtype.kind not in "iu" or not len(ids):
         raise DataError(f"{path} holds {ids.dtype} of shape {ids.shape}: save token ids as one flat array")
-    try:
-        return ids if vocab_size is None else as_token_ids(ids, vocab_size)
-    except ArgumentError as error:
-        raise DataError(f"{path}: {error}; check that it was made with this model's tokenizer") from None
+    if vocab_size is not None:
+        _check_ids(path, ids, vocab_size)
+    return ids
+
+
+def _check_ids(path: Path, ids: NDArray, vocab_size: int) -> None:
+    """Reads the file in blocks: to go through the map would make all of it count as the process's memory."""
+    with path.open("rb") as file:
+        file.seek(-ids.nbytes, os.SEEK_END)  # past any header
+        while block := file.read(_BLOCK_BYTES):
+            try:
+                as_token_ids(np.frombuffer(block, ids.dtype), vocab_size)
+            except ArgumentError as error:
+                raise DataError(
+                    f"{path}: {error}; check that it was made with this model's tokenizer"
+                ) from None
 
 
 def _map_npy(path: Path) -> NDArray:
     try:
-        return np.lib.format.open_memmap(path, mode="r")
+        ids = np.lib.format.open_memmap(path, mode="r")
     except ValueError as error:
         raise DataError(f"{path} is not a whole NumPy array of token ids ({error}): save it again") from None
+    if ids.offset + ids.nbytes != path.stat().st_size:
+        raise DataError(f"{path} holds more than one array: save the token ids as one")
+    return ids
 
 
 def _map_bin(path: Path) -> NDArray:

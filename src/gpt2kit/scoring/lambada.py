@@ -22,7 +22,7 @@ def read_passages(table: Table, text_column: str | None = None) -> list[tuple[st
     column = table.text_column(text_column)
     pairs = []
     for row in table.complete_rows(column):
-        text = table.text(row, column).rstrip()
+        text = table.text(row, column).strip()
         context = text.rpartition(" ")[0].rstrip()
         if not context:
             raise table.error(row, "a passage needs a context and a last word, with a space between them")

@@ -148,8 +148,6 @@ class Score:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Score) and (self.tokens, self.logprobs) == (other.tokens, other.logprobs)
 
-    __hash__ = None  # type: ignore[assignment]
-
     def __repr__(self) -> str:
         return f"<Score of {self._caption()}>"
 

@@ -5,12 +5,13 @@ rows that came before it, so those of one group are scored as one text.
 """
 
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import groupby, islice
 from typing import NamedTuple
 
 from gpt2kit.data.tables import Row, Table
-from gpt2kit.data.tables.table import fold
+from gpt2kit.data.tables.table import fold, quote_cells
 from gpt2kit.scoring.result import Score
 from gpt2kit.scoring.scorer import Scorer
 from gpt2kit.scoring.windows import Progress
@@ -40,23 +41,44 @@ def read_stimuli(
         context_column: What comes before a text and is not scored.
         context: What comes before that, for every text.
     """
-
-    def key(row: Row) -> tuple[str | int, ...]:
-        return tuple(table.text(row, column, required=True).strip() for column in group_by) or (row.number,)
-
+    rows = table.complete_rows(text_column)
     stimuli = []
-    seen: set[str] = set()
-    returning = []
-    for values, group in groupby(table.complete_rows(text_column), key):
-        rows = list(group)
-        own_context = _context_of(table, rows, context_column) if context_column else ""
-        parts = [table.text(row, text_column).strip() for row in rows]
+    for group in _groups(table, rows, group_by) if group_by else ([row] for row in rows):
+        own_context = _context_of(table, group, context_column) if context_column else ""
+        parts = [table.text(row, text_column).strip() for row in group]
         stimuli.append(Stimulus(f"{context.strip()} {own_context}".strip(), parts))
-        if fold(str(values)) in seen:
-            returning.append(rows[0])
-        seen.add(fold(str(values)))
-    table.note("only consecutive rows are joined, so a group's name starts a new text in {rows}", returning)
     return stimuli
+
+
+def _groups(table: Table, rows: list[Row], columns: Sequence[str]) -> list[list[Row]]:
+    def names_of(row: Row) -> list[str]:
+        return [table.text(row, column, required=True).strip() for column in columns]
+
+    groups: list[list[Row]] = []
+    last_seen: dict[tuple[str, ...], int] = {}  # the index of the latest group with these names
+    returning = []
+    for names, members in groupby(rows, names_of):
+        group = list(members)
+        key = tuple(map(_without_spelling, names))
+        if last_seen.get(key) == len(groups) - 1:  # a slip of the keyboard would cut a sentence in two
+            raise table.error(
+                group[0],
+                f"the group {quote_cells(names)} is spelled almost as the one above, "
+                f"{quote_cells(names_of(groups[-1][0]))}: spell them alike, or rename one",
+            )
+        if key in last_seen:
+            returning.append(group[0])
+        last_seen[key] = len(groups)
+        groups.append(group)
+    table.note(
+        "only consecutive rows are joined, so a group that comes back starts anew in {rows}", returning
+    )
+    return groups
+
+
+def _without_spelling(name: str) -> str:
+    """The same for names that differ in letter case or width, or as `1`, `1.` and `1.0` do."""
+    return fold(unicodedata.normalize("NFKC", name)).removesuffix(".0").removesuffix(".")
 
 
 def _context_of(table: Table, rows: list[Row], column: str) -> str:

@@ -31,7 +31,6 @@ class Table:
     has_header: bool = True
     unit: str = "line"  # what `Row.line` counts: a file's lines, a sheet's rows, or a list's items
     notes: list[str] = field(default_factory=list)  # for the user: all that was passed over or left out
-    skipped_lines: tuple[int, ...] = ()
 
     def find(self, name: str) -> str | None:
         """The column with this name in any letter case, or at this place, counting from 1."""
