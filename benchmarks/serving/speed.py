@@ -24,6 +24,7 @@ from benchmarks.serving.servers import (
     our_server,
     plain_stream,
 )
+from gpt2kit.generation.completion import Completion
 from gpt2kit.generation.options import Options
 
 TARGETS = {"generate": 0.9, "batch": 0.85}  # of the library's speed
@@ -51,7 +52,7 @@ def together(stream: Callable[[Any], Iterator[str]], bodies: list[Any]) -> tuple
     return list(texts), median(waits)
 
 
-def in_library(lm: gpt2kit.LanguageModel, bodies: list[Any]) -> list[gpt2kit.Completion]:
+def in_library(lm: gpt2kit.LanguageModel, bodies: list[Any]) -> list[Completion]:
     settings = {name: bodies[0][name] for name in ("temperature", "top_k", "seed", "ignore_eos")}
     if "prompt" in bodies[0]:
         return lm.generate([body["prompt"] for body in bodies], bodies[0]["max_tokens"], **settings)

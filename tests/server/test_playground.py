@@ -1,5 +1,6 @@
 """The page, in real Chromium (on PATH, or named by GPT2KIT_CHROMIUM), and its main path in Firefox."""
 
+import dataclasses
 import math
 import os
 import re
@@ -239,6 +240,17 @@ def test_the_text_is_exact_in_whole_graphemes_and_ends_where_the_model_ends_it(v
     assert shown(page) == "<"
 
 
+def test_a_templates_next_turn_is_no_part_of_the_reply(visit, serve, reciter):
+    template = "{% for m in messages %}{{ m.content }}{{ '\\n<b>' if m.role == 'assistant' }}{% endfor %}"
+    tokenizer = reciter.tokenizer.with_chat_template(template)
+    checkpoint = dataclasses.replace(reciter.checkpoint, load_tokenizer=lambda: tokenizer)
+    page = visit(serve(gpt2kit.LanguageModel(checkpoint, reciter.engine)))
+    fill(page, temperature=0)
+    page.get_by_label("Message").fill("<")
+    page.keyboard.press("Enter")
+    assert finished(page) == RECITED.partition("\n")[0]
+
+
 @pytest.mark.parametrize("scheme", ["light", "dark"])
 def test_on_a_phone_a_picked_token_stays_in_view(visit, serve, reciter, scheme):
     page = visit(serve(reciter), viewport={"width": 320, "height": 640}, color_scheme=scheme, has_touch=True)
@@ -247,7 +259,7 @@ def test_on_a_phone_a_picked_token_stays_in_view(visit, serve, reciter, scheme):
     low, panel = page.locator(".token").last, page.locator("#panel")
     for close in (
         lambda: page.keyboard.press("Escape"),
-        page.locator("#text-title").tap,
+        lambda: page.touchscreen.tap(3, 100),
         button(page, "Close").tap,
     ):
         low.tap()
@@ -288,7 +300,7 @@ def test_your_own_text_is_scored_and_inside_shows_the_librarys_trace(visit, serv
     assert shares == pytest.approx(100 * trace.attention[1, 2, 2], abs=0.06)
     guesses = [label for layer in trace.lens.labels for label in layer[1:3]]
     assert page.locator(".guess .name").all_text_contents() == guesses
-    assert page.locator("#arcs path").count() == (trace.attention[1, 2, 2, :2] >= 0.01).sum()
+    assert page.locator("#arcs path").count() == (trace.attention[1, 2, 2, :2] >= 0.02).sum()
     assert_accessible(page)
 
     button(page, "Alternatives").click()
@@ -333,7 +345,10 @@ def test_a_key_then_two_instructions_and_undo_and_then_a_chat(visit, serve, inst
         messages.append({"role": "assistant", "content": reply})
     assert_accessible(page)
     button(page, "Continue").click()
-    assert finished(page).lstrip() == instruction_model.chat(messages[:3], max_new_tokens=10, **SAMPLING).text.lstrip()
+    assert (
+        finished(page).lstrip()
+        == instruction_model.chat(messages[:3], max_new_tokens=10, **SAMPLING).text.lstrip()
+    )
     for _ in range(2):
         button(page, "Undo").click()
     assert (shown(page).lstrip(), page.input_value("#message")) == (messages[1]["content"], "More")

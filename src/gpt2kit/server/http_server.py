@@ -47,9 +47,7 @@ class _Connection(H11Protocol):
         super().connection_made(transport)
         own = transport.get_extra_info("socket")
         with suppress(OSError):  # the client may have gone already
-            own.setsockopt(
-                socket.IPPROTO_TCP, socket.TCP_NODELAY, 1
-            )  # asyncio sets it only on its own
+            own.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio sets it only on its own
             own.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
         transport.set_write_buffer_limits(0)  # so that `pause_writing` hears of every unsent byte
         self._start_idling()

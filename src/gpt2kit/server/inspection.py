@@ -2,7 +2,6 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from gpt2kit.engines.protocol import check_tokens
@@ -13,6 +12,7 @@ from gpt2kit.server.choices import TokenNames
 from gpt2kit.server.limits import AdmissionControl
 from gpt2kit.server.responder import Responder
 from gpt2kit.server.schema import InspectBody
+from gpt2kit.system.locks import fork_safe_cached_property
 
 if TYPE_CHECKING:
     from gpt2kit.model import GPTModel
@@ -36,7 +36,7 @@ class InspectionEndpoint:
             result = await asyncio.wrap_future(self._worker.submit(self._inspect, body.prompt))
         await responder.send_json(lambda: result, is_large=True)
 
-    @cached_property
+    @fork_safe_cached_property
     def _model(self) -> "GPTModel":
         """Built at the first request, so that no other server pays for importing torch."""
         from gpt2kit.modules import build_model

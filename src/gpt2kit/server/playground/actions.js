@@ -92,7 +92,8 @@ function boxes() {
 function replaceText(next, changes = {}) {
   const { text, past } = history();
   const isChat = state.mode === "chat";
-  const steps = text || isChat ? [...past, { text, fields: isChat ? boxes() : text.fields }] : past;
+  const sent = next?.request === text?.request ? undefined : next?.fields;
+  const steps = text || isChat ? [...past, { text, fields: isChat ? sent : text.fields }] : past;
   update({
     picked: null,
     ...changes,
@@ -188,6 +189,17 @@ function marked(token) {
   return state.model.eos_token_ids.includes(token.id) ? { ...token, isEnd: true } : token;
 }
 
+// A chat template's next turn may end a reply. The server sends those tokens, but not their text:
+// `received` is the text that it sent for all but the first `earlier` tokens.
+function withoutStop(tokens, earlier, received) {
+  const start = textOf(tokens).indexOf(received, textOf(tokens.slice(0, earlier)).length);
+  if (start < 0) return {};
+  const length = start + received.length;
+  let count = tokens.length;
+  while (count && textOf(tokens.slice(0, count - 1)).length >= length) count -= 1;
+  return { tokens: tokens.slice(0, count), length };
+}
+
 // Generates after `text.tokens`. What is on the page is replaced only once the server has begun to answer.
 async function extend(text, signal, changes) {
   const options = { seed: text.seed, ...settings() };
@@ -213,11 +225,7 @@ async function extend(text, signal, changes) {
       changes?.(),
     );
   }
-  if (isEnded && !tokens.at(-1).isEnd) {
-    // A chat template's next turn ended it. The server sends those tokens, but not their text.
-    const start = textOf(tokens).indexOf(received, textOf(text.tokens).length);
-    if (start >= 0) amendText({ length: start + received.length });
-  }
+  if (isEnded && !tokens.at(-1).isEnd) amendText(withoutStop(tokens, text.tokens.length, received));
   const seconds = ((performance.now() - started) / 1000).toFixed(2);
   return `${plural(tokens.length - text.tokens.length, "token")} in ${seconds} s.${isEnded ? " The model ended the text." : ""}`;
 }
@@ -231,12 +239,17 @@ async function classify(signal) {
     : `Labelled ${prediction.labels.join(", ") || "with none"}.`;
 }
 
-const withoutMessage = () => ({ fields: { ...state.fields, message: "" } });
+function send(signal) {
+  const text = textFromMessage();
+  // The box is emptied once the answer begins, unless the next message is in it already.
+  const isUnchanged = () => field("message") === text.fields.message;
+  return extend(text, signal, () => (isUnchanged() ? { fields: { ...state.fields, message: "" } } : {}));
+}
 
 export function submit() {
   return run((signal) => {
     if (state.mode === "classify") return classify(signal);
-    if (state.mode === "chat") return extend(textFromMessage(), signal, withoutMessage);
+    if (state.mode === "chat") return send(signal);
     return extend(textFromPrompt(), signal);
   });
 }
@@ -327,8 +340,18 @@ const followPicked = follower(async (ids, signal) => {
   if (!signal.aborted) update({ inspection: { key: ids.join(), ...outcome } });
 });
 
+let warmedServer = null;
+
+// A server takes seconds to import torch for Inside, so it is asked to while the first text is being read.
+function warmUpInside() {
+  if (warmedServer === state.model.created) return;
+  warmedServer = state.model.created;
+  api.inspect([0]).catch(() => {}); // the panel will say what is wrong, if it is opened
+}
+
 export function fetchWhatIsMissing() {
   const { text } = history();
+  if (state.connection === "connected" && isFromThisModel(text) && !state.isRunning) warmUpInside();
   followPrompt(isFromThisModel(text) && wantsPromptTokens() && !text.promptTokens ? text.promptIds : null);
   followPicked(idsToInspect());
 }

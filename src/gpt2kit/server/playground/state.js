@@ -8,7 +8,7 @@
 //   promptIds     what the model read
 //   promptTokens  the same, scored; null until something needs them
 //   tokens        what was generated
-//   length        of their text, if a stop string at its end is to be left out
+//   length        of their text, if a stop string begins within the last
 //   seed, isEnded, droppedTurns
 
 const STORAGE_KEY = "gpt2kit-playground-1";

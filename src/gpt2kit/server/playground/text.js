@@ -6,6 +6,7 @@ import { clustersOf, label, percent, surprisal } from "./tokens.js";
 
 const BITS_AT_FULL_COLOUR = 10; // about one chance in a thousand
 const ARCS = 6;
+const LEAST_SHARE_FOR_ARC = 0.02;
 
 let memo = { prompt: null, tokens: null };
 
@@ -55,6 +56,7 @@ export function renderText(attention) {
       token: true,
       picked: holds(cluster, state.picked),
       end: tokens[0].isEnd,
+      word: /^ \S/.test(cluster.text),
       line: cluster.text.includes("\n"),
       "first-generated": !start && cluster.first === text.promptIds.length,
       unscored: !attention && (logprob === null || (isPrompt && !field("scoresPrompt"))),
@@ -102,26 +104,26 @@ function fillToken(span, { text, className, name, title, strength, first, ids, t
 function renderArcs(shares, origin) {
   const spans = $("output").lastChild.children;
   const frame = shares.length && $("arcs").getBoundingClientRect();
-  const topOf = (span) => {
-    const { left, top, width } = [...span.getClientRects()].at(-1); // a token's leading space may end the line before
-    return { x: left + width / 2 - frame.left, y: top - frame.top };
+  const edgesOf = (place) => {
+    const { left, top, bottom, width } = spans[place].getClientRects()[0];
+    return { x: left + width / 2 - frame.left, top: top - frame.top, bottom: bottom - frame.top };
   };
-  const targets = [...shares.keys()].filter((place) => place < origin && shares[place] >= 0.01);
-  const arcs = targets
+  const arcs = [...shares.keys()]
+    .filter((place) => place < origin && shares[place] >= LEAST_SHARE_FOR_ARC)
     .sort((a, b) => shares[b] - shares[a])
     .slice(0, ARCS)
-    .map((place) => {
-      const from = topOf(spans[origin]);
-      const to = topOf(spans[place]);
-      const peak = to.y - Math.min(30, 12 + Math.abs(to.x - from.x) / 10);
-      return {
-        path: `M${from.x},${from.y} C${from.x},${peak} ${to.x},${peak} ${to.x},${to.y}`,
-        width: 1 + 5 * shares[place],
-      };
-    });
+    .map((place) => ({ path: curve(edgesOf(origin), edgesOf(place)), width: 1.5 + 6 * shares[place] }));
   const create = () => document.createElementNS($("arcs").namespaceURI, "path");
   renderList($("arcs"), arcs, create, (node, { path, width }) => {
     node.setAttribute("d", path);
     node.setAttribute("stroke-width", width);
   });
+}
+
+// An arch to a token on the same line, or an S up to one on an earlier line.
+function curve(from, to) {
+  const isAbove = to.bottom < from.top;
+  const rise = Math.min(26, 12 + Math.abs(to.x - from.x) / 10);
+  const bend = isAbove ? (from.top + to.bottom) / 2 : from.top - rise;
+  return `M${from.x},${from.top} C${from.x},${bend} ${to.x},${bend} ${to.x},${isAbove ? to.bottom : to.top}`;
 }
