@@ -50,7 +50,7 @@ def row_turns(row: Row, runtimes: dict[str, Runtime], pool: Pool, corpus: Corpus
 
     # Where reading is the timed work, buffers must have grown to its full size.
     primer_tokens = min(16, row.prompt_tokens) if row.new_tokens > 1 else row.prompt_tokens
-    primer = fresh_input(primer_tokens, min(row.new_tokens, 4), seed=0)
+    primer = fresh_input(primer_tokens, row.options.get("min_new_tokens", min(row.new_tokens, 4)), seed=0)
 
     def turn(name: str) -> dict[str, Any]:
         worker = pool.get(runtimes[name])

@@ -4,7 +4,7 @@ Every kind of pooling is a list of token spans, and a vector is the mean over on
 into windows and run a few thousand tokens at a time, so the working memory does not grow with them.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import Literal, NamedTuple, get_args
 
@@ -12,14 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt2kit.checkpoints import Checkpoint
-from gpt2kit.data.token_ids import TokenIds, as_token_ids, is_token_ids
+from gpt2kit.data.token_ids import Text, TokenIds, as_texts, as_token_ids, is_one_text
 from gpt2kit.engines.protocol import Engine, Floats, Run
 from gpt2kit.errors import ArgumentError, check_integer
 from gpt2kit.scoring.windows import batches
 from gpt2kit.scoring.words import word_spans
 
 Pooling = Literal["mean", "last", "word", "token"]
-Text = str | TokenIds
 
 
 class PooledText(NamedTuple):
@@ -62,22 +61,17 @@ class Embedder:
 
     def embed(self, texts: Text | Iterable[Text]) -> Floats | list[Floats]:
         """See `LanguageModel.embed`."""
-        if isinstance(texts, str) or is_token_ids(texts):
-            return self._embed_all([self.prepare(texts)])[0]  # type: ignore[arg-type]
-        if isinstance(texts, bytes | Mapping | set) or not isinstance(texts, Iterable):
-            raise ArgumentError(f"texts must be a string or a list of strings, not {type(texts).__name__}")
         prepared = []
-        for index, text in enumerate(texts):
+        for index, text in enumerate(as_texts("texts", texts)):
             try:
-                prepared.append(self.prepare(text))  # type: ignore[arg-type]
+                prepared.append(self.prepare(text))
             except ArgumentError as error:
-                raise ArgumentError(f"texts[{index}]: {error}") from None
-        return self._embed_all(prepared)
+                raise error if is_one_text(texts) else ArgumentError(f"texts[{index}]: {error}") from None
+        results = self._embed_all(prepared)
+        return results[0] if is_one_text(texts) else results
 
     def prepare(self, text: Text) -> PooledText:
         """Check and tokenize one text, and find the span of each of its vectors."""
-        if not isinstance(text, str) and not is_token_ids(text):
-            raise ArgumentError(f"a text must be a string or a list of token ids, not {text!r:.40}")
         if not len(text):
             raise ArgumentError("nothing to embed: the text is empty")
         tokens = as_token_ids(self._encode(text), self.engine.config.vocab_size)
@@ -89,11 +83,11 @@ class Embedder:
 
     def vectors(self, texts: Iterable[PooledText]) -> Iterator[Floats]:
         """All the texts' vectors in order, a `[vectors, emb_dim]` block at a time."""
-        carried = np.zeros(
-            self.engine.config.emb_dim
-        )  # the sum so far of a span that goes on in the next window
+        # The sum so far of a span that goes on in the next window.
+        carried = np.zeros(self.engine.config.emb_dim)
         for window, states in self._hidden_states(texts):
             _, starts, ends = window.text
+            # The spans that overlap this window, counted from its first hidden state.
             spans = slice(np.searchsorted(ends, window.start, "right"), np.searchsorted(starts, window.end))
             starts = starts[spans] - window.start
             ends = ends[spans] - window.start
@@ -132,19 +126,21 @@ class Embedder:
         tokenizer = self.checkpoint.tokenizer
         first = len(tokenizer.prefix_ids)
         words = word_spans(tokenizer, text, tokens[first : len(tokens) - len(tokenizer.suffix_ids)].tolist())
-        return first + np.array([[w.token_start for w in words], [w.token_end for w in words]], np.int64)
+        starts = [word.token_start for word in words]
+        ends = [word.token_end for word in words]
+        return first + np.array([starts, ends], np.int64)
 
     def _hidden_states(self, texts: Iterable[PooledText]) -> Iterator[tuple[_Window, Floats]]:
         for batch in batches((window for text in texts for window in self._windows(text)), self.engine):
             runs = [Run(None, window.tokens, window.end - window.start) for window in batch]
             states = self.engine.hidden_states(runs, self.layer)
-            yield from zip(
-                batch, np.split(states, np.cumsum([run.outputs for run in runs])[:-1]), strict=True
-            )
+            bounds = np.cumsum([run.outputs for run in runs])
+            yield from zip(batch, np.split(states, bounds[:-1]), strict=True)
 
     def _windows(self, text: PooledText) -> Iterator[_Window]:
         """Windows that end every `stride` tokens, and at the text's end. Each is as long as it can be."""
         size = self.engine.config.context_length
+        # Tokens before the first span are only context, so pooling by the last token runs one window.
         start = int(text.starts[0]) if len(text.starts) else len(text.tokens)
         for end in (*range(size, len(text.tokens), self.stride), len(text.tokens)):
             if start < end:

@@ -14,7 +14,7 @@ from gpt2kit.data.tables import read_table
 from gpt2kit.scoring.items import Columns, read_items
 from gpt2kit.scoring.multiple_choice import Accuracy, answer_each
 
-_SAMPLING: dict[str, Any] = {"temperature": TEMPERATURE, "top_k": TOP_K, "ignore_eos": True}
+_SAMPLING: dict[str, Any] = {"temperature": TEMPERATURE, "top_k": TOP_K}
 
 
 class Runtime(Adapter):
@@ -25,7 +25,10 @@ class Runtime(Adapter):
         return f"gpt2kit {gpt2kit.__version__}, compiled for {numba.config.CPU_NAME or get_host_cpu_name()}"
 
     def generate(self, prompts: list[str], new_tokens: int, seed: int, **processors: Any) -> Generated:
-        done = self.lm.generate(prompts, max_new_tokens=new_tokens, seed=seed, **_SAMPLING, **processors)
+        ignore_eos = "min_new_tokens" not in processors  # which would otherwise have nothing to do
+        done = self.lm.generate(
+            prompts, new_tokens, seed=seed, ignore_eos=ignore_eos, **_SAMPLING, **processors
+        )
         return Generated([one.text for one in done], sum(len(one.tokens) for one in done))
 
     def after_prompt(self, prompt: str, new_tokens: int, seed: int) -> tuple[Generated, float]:

@@ -106,7 +106,8 @@ class LiveModuleEngine(TorchEngine):
         if not self._runs_module:
             return super()._hidden_states(runs, layer)
         model = self._module
-        return self._outputs_of([model.drop_emb, *model.trf_blocks[:-1], model.final_norm][layer], runs)
+        *inner_blocks, _ = model.trf_blocks
+        return self._outputs_of([model.drop_emb, *inner_blocks, model.final_norm][layer], runs)
 
     def _outputs_of(self, layer: nn.Module, runs: Sequence[Run]) -> Iterator[tuple[Indices, Tensor]]:
         """Calls the module on each run alone, and gives what `layer` put out, after the user's hooks."""
