@@ -63,6 +63,7 @@ def rows(corpus, arguments):
         def score(name, *more):
             return command(arguments.precision, Path(folder, f"{name}.csv"), "-m", arguments.model, *more)
 
+        command(arguments.precision, "--text", "Warm the disk cache.", "-m", arguments.model)()
         contenders = {"whole": score("whole"), "grouped": score("grouped", "--group-by", "item")}
         seconds, peaks = take_turns(contenders, arguments.rounds or 1, warm_up=0)
     for name, taken in seconds.items():

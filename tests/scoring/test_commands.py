@@ -199,6 +199,7 @@ def test_tokens_at_a_terminal_are_coloured_and_cannot_control_it(run, monkeypatc
         (("score", "a.csv", "text,n\nA b,1\nc,\n", "--group-by", "n"), "line 3: 'n' is missing"),
         (("score", "a.csv", "text,n,c\na,1,x\nb,1,y", "--group-by", "n", "--context-column", "c"), "line 3"),
         (("score", "a.csv", "text,n\nA,1\nb,1.0\n", "--group-by", "n"), "line 3: the group '1.0' is spelled"),
+        (("score", "a.csv", "n,text,\n1,A,b\n1,c,\n", "--group-by", "n"), "line 3: the row above has text"),
         (("score", "a.txt", STORY, "--lines", "--group-by", "n"), "choose one"),
         (("score", "a.bin", b"\xff" * 8), "token id 65535 is outside"),
         (("score", "a.csv", TABLE, "--text-column", "body"), "no column 'body'"),

@@ -54,6 +54,11 @@ def _groups(table: Table, rows: list[Row], columns: Sequence[str]) -> list[list[
     def names_of(row: Row) -> list[str]:
         return [table.text(row, column, required=True).strip() for column in columns]
 
+    for number, row in enumerate(table.rows, 1):
+        if row.number != number:  # the reader left one out, and the rest of its group would lack it
+            raise table.error(
+                row, "the row above has text in a column without a name: name the column, or quote the text"
+            )
     groups: list[list[Row]] = []
     last_seen: dict[tuple[str, ...], int] = {}  # the index of the latest group with these names
     returning = []

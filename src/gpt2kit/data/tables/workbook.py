@@ -3,11 +3,18 @@
 import re
 import zipfile
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from python_calamine import CalamineError, CalamineWorkbook, CellError, SheetTypeEnum, SheetVisibleEnum
+from python_calamine import (
+    CalamineError,
+    CalamineSheet,
+    CalamineWorkbook,
+    CellError,
+    SheetTypeEnum,
+    SheetVisibleEnum,
+)
 
 from gpt2kit.data.tables.grid import GridRow, find_header, from_grid
 from gpt2kit.data.tables.table import Table, as_text
@@ -75,11 +82,20 @@ def _read_sheets(path: Path) -> dict[str, list[GridRow]]:
         for sheet in workbook.sheets_metadata:
             if sheet.typ != SheetTypeEnum.WorkSheet or sheet.visible != SheetVisibleEnum.Visible:
                 continue
-            cells = workbook.get_sheet_by_name(sheet.name, load_merged_cells=False)
-            values: list[Any] = cells.to_python(skip_empty_area=False, preserve_errors=True)
-            rows = [GridRow(line, list(map(_spell, row))) for line, row in enumerate(values, 1)]
-            sheets[sheet.name] = [row for row in rows if row.filled]
+            sheets[sheet.name] = list(_rows(workbook.get_sheet_by_name(sheet.name, load_merged_cells=False)))
     return {title: rows for title, rows in sheets.items() if rows}
+
+
+def _rows(sheet: CalamineSheet) -> Iterator[GridRow]:
+    if not sheet.height:
+        return
+    values: list[Any]
+    for line, values in enumerate(sheet.iter_rows(preserve_errors=True), 1):
+        if values.count("") == len(values):  # quicker than spelling a million empty rows
+            continue
+        row = GridRow(line, list(map(_spell, values)))
+        if row.filled:
+            yield row
 
 
 def _spell(value: Any) -> str:
