@@ -12,7 +12,7 @@ from support import log_softmax, mean_kl, oracle_logits, tiny_oracle
 import gpt2kit
 from gpt2kit.checkpoints import open_checkpoint
 from gpt2kit.engines import create_engine
-from gpt2kit.engines.protocol import LogitEdits, Run, SamplingParams
+from gpt2kit.engines.protocol import LogitEdits, Run, SamplingParams, TreeEngine
 from gpt2kit.kernels.sampling import sample_token
 
 KINDS = [("numba", "float32"), ("numba", "int16"), ("numba", "int8"), ("torch", "float32")]
@@ -138,6 +138,26 @@ def test_forks_behave_as_copies_whatever_happens_to_the_others(engine, first, da
     if family:
         logits = whole(engine, [Run(cache, [5]) for cache, _ in family])
         assert_same(engine, logits, whole(engine, [Run(None, [*tokens, 5]) for _, tokens in family]))
+
+
+@given(start=st.integers(0, 130), data=st.data())
+def test_each_row_of_a_tree_equals_its_branch_alone_and_any_branch_can_be_kept(engine, start, data):
+    if not isinstance(engine, TreeEngine):
+        pytest.skip("this engine takes no trees")
+    text, size = list(range(start + 1)), data.draw(st.integers(1, 17))
+    parents = [data.draw(st.integers(0, node)) for node in range(size)]
+    branches = [[0]]
+    for node, parent in enumerate(parents, 1):
+        branches.append([*branches[parent], node])
+    texts = [text + [500 + node for node in branch[1:]] for branch in branches]
+    cache, unread = engine.new_cache(WINDOW), data.draw(st.integers(1, start + 1))
+    if unread <= start:
+        engine.logits([Run(cache, text[:-unread], 0)])
+    tree = Run(cache, [*text[-unread:], *range(501, 501 + size)], size + 1, parents=parents)
+    assert_same(engine, whole(engine, [tree]), whole(engine, [Run(None, tokens) for tokens in texts]))
+    kept = data.draw(st.integers(0, size))
+    engine.keep_branch(cache, start, branches[kept])
+    assert_same(engine, whole(engine, [Run(cache, [9])]), whole(engine, [Run(None, [*texts[kept], 9])]))
 
 
 @pytest.mark.parametrize("layer", [0, 1, 2])

@@ -1,7 +1,7 @@
 """What generation, scoring and classifying ask of an engine."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +32,9 @@ class Run(NamedTuple):
     # For the first outputs, an engine may list just the sampled token (-1 if there is none). If it does
     # not, and there are logit edits, it gives whole rows that it has not edited.
     sampling: Sequence[SamplingParams] = ()
+    # Only for a `TreeEngine`: the outputs are a tree, whose root is the first. Each of the others follows
+    # the earlier output that is listed here, and sees only its own branch.
+    parents: Sequence[int] = ()
 
 
 class Logits(NamedTuple):
@@ -94,6 +97,16 @@ class Engine(Protocol):
         """
 
 
+@runtime_checkable
+class TreeEngine(Protocol):
+    """What an engine adds if it can verify a tree of draft tokens."""
+
+    bigrams: NDArray  # a table of `kernels/bigrams.py`, which learns from runs with `top_k`
+
+    def keep_branch(self, cache: KVCache, root: int, branch: Sequence[int]) -> None:
+        """After a run with `parents`, keep only these outputs. `root` is the first output's position."""
+
+
 def check_tokens(tokens: Sequence[int], vocab_size: int) -> None:
     if len(tokens) and not 0 <= min(tokens) <= max(tokens) < vocab_size:
         bad = next(token for token in tokens if not 0 <= token < vocab_size)
@@ -124,11 +137,14 @@ def check_runs(runs: Sequence[Run], config: GPTConfig) -> None:
         caches = [id(run.cache) for run in runs if run.cache is not None]
         if len(set(caches)) < len(caches):
             raise ArgumentError("two runs in one call cannot share a cache")
-    for cache, tokens, outputs, *_ in runs:
+    for cache, tokens, outputs, _, _, parents in runs:
         start, room = (cache.length, cache.capacity) if cache else (0, config.context_length)
         room = min(room, config.context_length)
         if not 0 <= start < start + len(tokens) <= room:
             raise ArgumentError(f"cannot run {len(tokens)} tokens after {start} in a window of {room}")
         if not 0 <= outputs <= len(tokens):
             raise ArgumentError(f"cannot make {outputs} predictions from {len(tokens)} tokens")
+        is_tree = len(parents) + 1 == outputs < 64 and all(0 <= p <= i for i, p in enumerate(parents))
+        if parents and not is_tree:
+            raise ArgumentError("a tree has under 64 outputs, and each but the first has an earlier parent")
         check_tokens(tokens, config.vocab_size)

@@ -35,7 +35,14 @@ class Sampler:
         self._seed = b"%d,%d," % (seed, stream)
         self.top_k = top_k if temperature else 1  # how many of the highest logits matter; 0 if any might
 
+    @property
+    def temperature(self) -> float:
+        return self._rules[0]
+
+    def key(self, step: int) -> int:
+        """Stands for the noise of the token that follows `step` generated ones."""
+        return int.from_bytes(hashlib.blake2s(b"%s%d" % (self._seed, step), digest_size=4).digest())
+
     def params(self, step: int, edits: LogitEdits | None = None) -> SamplingParams:
-        """All that decides the token that follows `step` generated ones, apart from the logits."""
-        key = int.from_bytes(hashlib.blake2s(b"%s%d" % (self._seed, step), digest_size=4).digest())
-        return SamplingParams(*self._rules, key, edits)
+        """All that decides that token, apart from the logits."""
+        return SamplingParams(*self._rules, self.key(step), edits)

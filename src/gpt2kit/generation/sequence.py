@@ -4,13 +4,17 @@ import math
 from array import array
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpt2kit.engines.prefix_cache import PrefixCache
 from gpt2kit.engines.protocol import Engine, Logits, Run, SamplingParams
 from gpt2kit.generation.logprobs import Logprob, log_softmax
 from gpt2kit.generation.prefill import PromptState
 from gpt2kit.generation.request import Output
+from gpt2kit.kernels.draft_tree import DraftTree, Limits, draft_tree
 from gpt2kit.kernels.sampling import sample_token
+
+NO_DRAFT = DraftTree((), ())
 
 
 class SequenceState(PromptState):
@@ -26,47 +30,53 @@ class SequenceState(PromptState):
         self._move_window()
 
     @property
+    def remaining(self) -> int:
+        """How many more tokens may be generated."""
+        return self.prompt_length + self.options.max_new_tokens - len(self.tokens)
+
+    @property
     def room(self) -> int:
         """How many draft tokens could be of use, within the window and `max_new_tokens`."""
-        wanted = self.prompt_length + self.options.max_new_tokens - 1
-        return min(wanted, self.window_start + self.capacity) - len(self.tokens)
+        return min(self.remaining - 1, self.window_start + self.capacity - len(self.tokens))
 
-    def sampling_params(self, draft: list[int]) -> list[SamplingParams]:
-        """What decides the next token, and the one after each draft token."""
+    def look_up_draft(self, bigrams: NDArray | None, most: int, least_chance: float) -> DraftTree:
+        """Draft tokens from the text so far, and from a `TreeEngine`'s table. Without one, a single branch."""
+        limits = Limits(self.request.vocabulary, min(most, self.room), least_chance, bigrams is not None)
+        if limits.tokens <= 0:
+            return NO_DRAFT
         step = len(self.tokens) - self._first_generated
-        if self._processors is None:
-            return [self._sampler.params(step + ahead) for ahead in range(len(draft) + 1)]
-        tokens = np.frombuffer(self.tokens + array("i", draft), np.int32)
-        params = []
-        for ahead in range(len(draft) + 1):
-            edits = self._processors.edits(tokens[: len(self.tokens) + ahead], step + ahead)
-            params.append(self._sampler.params(step + ahead, edits))
-        return params
+        keys = [self._sampler.key(step + depth) for depth in range(limits.tokens)]
+        return draft_tree(self.tokens, keys, self._sampler.temperature, bigrams, limits)
 
-    def verify(self, draft: list[int]) -> Run:
+    def verify(self, draft: DraftTree) -> Run:
         """The run that predicts the next token, and the one after each draft token."""
-        tokens = self.tokens[self.window_start + self.cache.length :].tolist() + draft
+        tokens = [*self.tokens[self.window_start + self.cache.length :], *draft.tokens]
+        outputs = len(draft.tokens) + 1
+        is_chain = all(parent == place for place, parent in enumerate(draft.parents))
+        parents = () if is_chain else draft.parents
         if self.options.logprobs is not None:  # these need every logit
-            return Run(self.cache, tokens, len(draft) + 1)
-        return Run(self.cache, tokens, len(draft) + 1, self._sampler.top_k, self.sampling_params(draft))
+            return Run(self.cache, tokens, outputs, parents=parents)
+        paths: list[list[int]] = [[]]
+        for token, parent in zip(*draft, strict=True):
+            paths.append([*paths[parent], token])
+        return Run(self.cache, tokens, outputs, self._sampler.top_k, list(map(self._params, paths)), parents)
 
-    def accept(self, predictions: list[Logits], draft: list[int]) -> int:
-        """Adds the tokens that `verify(draft)` led to. Gives how many draft tokens were accepted."""
-        accepted = 0
-        for logits in predictions:
-            token = self._sample(logits)
-            if token < 0:  # the text may end before it gets here, so `publish` is the one to complain
-                break
+    def accept(self, predictions: list[Logits], draft: DraftTree) -> list[int]:
+        """Adds the tokens that `verify(draft)` led to. Gives the outputs that the KV cache should keep."""
+        children = {
+            (parent, token): place for place, (token, parent) in enumerate(zip(*draft, strict=True), 1)
+        }
+        branch = [0]
+        # With no token, the text may yet end before it gets here, so `publish` is the one to complain.
+        while (token := self._sample(predictions[branch[-1]])) >= 0:
             self.tokens.append(token)
             if self.options.logprobs is not None:
-                self._logprobs.append(
-                    Logprob.from_row(log_softmax(logits.values), token, self.options.logprobs)
-                )
-            if accepted == len(draft) or token != draft[accepted]:
-                break
-            accepted += 1
-        self.cache.length = len(self.tokens) - 1 - self.window_start
-        return accepted
+                logprobs = log_softmax(predictions[branch[-1]].values)
+                self._logprobs.append(Logprob.from_row(logprobs, token, self.options.logprobs))
+            if (branch[-1], token) not in children:
+                return branch
+            branch.append(children[branch[-1], token])
+        return branch[:-1]
 
     def rollback(self, length: int) -> list[int]:
         """Cuts `tokens` and the KV cache back to `length`, and gives the tokens that were cut."""
@@ -98,8 +108,15 @@ class SequenceState(PromptState):
         values, ids = logits
         if ids is not None and len(ids) == 1:  # the engine has sampled it, or left no choice
             return ids.item() if math.isfinite(values.item()) else -1
-        (params,) = self.sampling_params([])
-        return sample_token(params, values, ids)
+        return sample_token(self._params([]), values, ids)
+
+    def _params(self, path: list[int]) -> SamplingParams:
+        """What decides the token after these draft tokens."""
+        step = len(self.tokens) + len(path) - self._first_generated
+        if self._processors is None:
+            return self._sampler.params(step)
+        tokens = np.frombuffer(self.tokens + array("i", path), np.int32)
+        return self._sampler.params(step, self._processors.edits(tokens, step))
 
     def _is_every_token_banned(self) -> bool:
         scores = np.zeros(self.request.vocabulary, np.float32)

@@ -34,6 +34,7 @@ class Span(NamedTuple):
     rows: int
     first_output: int
     outputs: int  # how many of the last rows need a prediction
+    ancestors: Address  # int64 [outputs], if those rows are a tree: a bit for each that a row may see
     start: int  # the position of the first row
     pages: Address  # int64: the address of each page. Without it, keys and values are not kept
     originals: Address  # the float32 pages that `pages` are a float16 copy of, if they are
@@ -128,6 +129,41 @@ def _append(op: Attention, span: Span, queries: Rows, head: _Head) -> None:
 
 
 @kernel
+def position_of(span: Span, row: int) -> int:
+    """A row of a tree lies in the cache at its place among the rows, but its position is its depth."""
+    node = row - (span.rows - span.outputs)
+    if span.ancestors and node > 0:
+        return span.start + row - node + simd.count_lanes(longs(span.ancestors)[node]) - 1
+    return span.start + row
+
+
+@kernel
+def _weigh(span: Span, row: int, scores: Pointer, factor: np.float32) -> np.float32:
+    """Turn a row's scores into softmax's numerators, with 0 for what it may not see. Gives their sum.
+
+    With tree attention, the ancestors' scores are first put side by side. So the sum is taken in the same
+    order as if the branch had been run alone, and is the same bit for bit.
+    """
+    slot = span.start + row
+    position = position_of(span, row)
+    root = span.start + span.rows - span.outputs
+    ancestors = longs(span.ancestors)[slot - root] if position < slot else 0
+    if ancestors:
+        packed = root
+        for node in range(slot - root + 1):
+            scores[packed] = scores[root + node]
+            packed += ancestors >> node & 1
+    total = exponentiate(scores, position + 1, largest(scores, position + 1), factor, scores)
+    if ancestors:
+        for node in range(slot - root, -1, -1):
+            is_visible = ancestors >> node & 1
+            scores[root + node] = scores[position] if is_visible else 0
+            position -= is_visible
+    simd.store(scores + slot + 1, simd.splat(0.0))  # the later rows' tokens are this one's future
+    return total
+
+
+@kernel
 def attend(op: Attention, spans: Address, n_spans: int, task: int, scratch: Address) -> None:
     # Tasks go head by head, so that a prefix that sequences share is read from memory only once.
     index, number = task % n_spans, task // n_spans
@@ -164,10 +200,7 @@ def attend(op: Attention, spans: Address, n_spans: int, task: int, scratch: Addr
             gemm(rows, rows_from(queries, first, 0), keys, part, False, ahead, Rows(0, 0))
 
         for i in range(rows):
-            row = floats(row_at(scores, i))
-            visible = span.start + first + i + 1
-            totals[i] = exponentiate(row, visible, largest(row, visible), factor, row)
-            simd.store(row + visible, simd.splat(0.0))  # the later rows' tokens are this one's future
+            totals[i] = _weigh(span, first + i, floats(row_at(scores, i)), factor)
 
         for column in range(0, op.head_dim, PANEL):
             offset = head.half + column * LINE_BYTES[op.format]

@@ -232,7 +232,3 @@ def sample_token(
     _per_thread.arrays[0][0] = as_record(params)
     record, memory = _per_thread.addresses
     return _sample_from_copy(record, values, _NO_IDS if ids is None else ids, memory, _per_thread.room)
-
-
-def draw_alone(params: SamplingParams, logits: tuple[NDArray, NDArray | None]) -> int:
-    return sample_token(params, *logits)

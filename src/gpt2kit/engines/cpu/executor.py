@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from gpt2kit.kernels import linear, simd
-from gpt2kit.kernels.attention import Attention, attend, read_span
+from gpt2kit.kernels.attention import Attention, attend, position_of, read_span
+from gpt2kit.kernels.bigrams import recycle
 from gpt2kit.kernels.compiler import entry_point, kernel
 from gpt2kit.kernels.intrinsics import Address, floats, ints, longs
 from gpt2kit.kernels.isa import LANES
@@ -50,6 +51,7 @@ class Gather(NamedTuple):
 class Request(NamedTuple):
     """What is wanted of one row of logits."""
 
+    token: int  # the one that the row follows
     shortlist: int  # how many of the highest to keep; 0 keeps all, in order
     samples: bool
     params: Params
@@ -60,6 +62,7 @@ class Predict(NamedTuple):
     requests: Address
     x: Activations  # the head's input
     rescoring: linear.Weights  # if it has an address, the shortlist's logits are computed again with these
+    bigrams: Address  # a table that learns from each shortlist
     ids: Rows  # int32, out: the shortlist's tokens
     counts: Address  # int64 [rows], out: the shortlist's length
     tokens: Address  # int32 [rows], out: the sampled tokens
@@ -79,7 +82,7 @@ def _embed(op: Embed, current: Pass, task: int) -> None:
     span = read_span(current.spans, task)
     for i in range(span.rows):
         token = floats(op.token_table) + longs(op.tokens)[span.first_row + i] * op.columns
-        position = floats(op.position_table) + (span.start + i) * op.columns
+        position = floats(op.position_table) + position_of(span, i) * op.columns
         out = floats(row_at(op.out, span.first_row + i))
         for j in range(0, op.columns, LANES):
             simd.store(out + j, simd.load(token + j) + simd.load(position + j))
@@ -116,6 +119,8 @@ def _predict(op: Predict, vocabulary: int, row: int, scratch: Address) -> None:
         edit_logits(request.params.edits, whole_row, vocabulary)
         for i in range(count):
             logits[i] = whole_row[ids[i]]
+    if request.shortlist and op.bigrams:
+        recycle(op.bigrams, request.token, logits, ids, count, floats(scratch))
     longs(op.counts)[row] = count
     if request.samples:
         ints(op.tokens)[row] = sample(request.params, logits, ids, request.shortlist > 0, count, scratch)

@@ -7,7 +7,6 @@ first takes a copy of that page.
 import mmap
 import sys
 from collections import deque
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -71,7 +70,7 @@ class Page:
         self.values[:, :, :positions] = other.values[:, :, :positions]
 
     def __del__(self) -> None:
-        with suppress(AttributeError):  # it never got its memory
+        if hasattr(self, "memory"):
             self._spares.append(self.memory)
 
 
@@ -108,9 +107,18 @@ class PagedCache:
         fork._table[: len(fork._pages)] = self._table[: len(fork._pages)]
         for index, page in enumerate(fork._pages):
             page.shared = max(page.shared, min(PAGE, length - index * PAGE))
-        if self.half_copy:
+        if self.half_copy and length < capacity:  # a full cache is never drafted on
             fork.half_copy = self.half_copy.fork(min(length, self.half_copy.length), capacity)
         return fork
+
+    def move(self, source: int, target: int) -> None:
+        """Copy one position's keys and values to another position, which must have been reserved."""
+        old, old_slot = self._pages[source // PAGE], source % PAGE
+        new, new_slot = self._pages[target // PAGE], target % PAGE
+        new.keys[:, new_slot // LANES, :, new_slot % LANES] = old.keys[
+            :, old_slot // LANES, :, old_slot % LANES
+        ]
+        new.values[:, :, new_slot] = old.values[:, :, old_slot]
 
     def _put(self, index: int, page: Page) -> None:
         self._table[index] = page.memory.ctypes.data

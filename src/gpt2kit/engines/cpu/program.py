@@ -10,7 +10,7 @@ from gpt2kit.config import GPTConfig
 from gpt2kit.engines.cpu import executor
 from gpt2kit.engines.cpu.packing import FINAL_NORM, HEAD
 from gpt2kit.engines.cpu.quantization import ROUGH_HEAD
-from gpt2kit.kernels import linear
+from gpt2kit.kernels import bigrams, linear
 from gpt2kit.kernels.attention import Attention
 from gpt2kit.kernels.isa import CACHE_LINE
 from gpt2kit.kernels.microkernel import FLOAT32, INT4, INT8, INT16
@@ -91,6 +91,7 @@ class Transformer:
         self.ids = Buffer(HEAD_ROWS, config.n_outputs, np.int32)
         self.counts = np.zeros(HEAD_ROWS, np.int64)
         self.sampled = np.zeros(HEAD_ROWS, np.int32)
+        self.bigrams = bigrams.empty_table(config.vocab_size)
 
         self.body = Program(self._body(config.n_layers), self.current)
         self.head = list(self._linear(HEAD, self.x, self.logits, linear.STORE))
@@ -159,7 +160,7 @@ class Transformer:
 
     def _predict(self, rescoring: linear.Weights) -> Operation:
         x = self.head[-1].arguments.x
-        results = self.ids.rows, address(self.counts), address(self.sampled)
+        results = address(self.bigrams), self.ids.rows, address(self.counts), address(self.sampled)
         return Operation(executor.Predict(self.logits.rows, address(self.requests), x, rescoring, *results))
 
     def _rough_head(self) -> Iterator[Operation]:

@@ -1,6 +1,7 @@
 """Runs one set of weights: turns runs into the executor's records, and its results into arrays."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,8 +32,20 @@ _CERTAIN = np.broadcast_to(np.float32(0), 1)  # the logit of a token that has be
 _NO_PARAMS = Params(0, 0, 0, 0, 0, NO_EDITS)
 
 
+class _Place(NamedTuple):
+    """The last fields of a `Span`: where its keys and values go."""
+
+    start: int
+    pages: int
+    originals: int
+    copied: int
+
+
+_NOWHERE = _Place(0, 0, 0, 0)
+
+
 class Runner:
-    """The `Engine` protocol, for weights that are packed."""
+    """The `Engine` and `TreeEngine` protocols, for weights that are packed."""
 
     device = "cpu"
     max_batch = HEAD_ROWS
@@ -55,6 +68,9 @@ class Runner:
         )
         self._spans = np.zeros(self._max_rows, dtype_of(Span))
         self._spans_address = address(self._spans)
+        self._ancestors = np.zeros(self._max_rows, np.int64)
+        self._ancestors_address = address(self._ancestors)
+        self.bigrams = self._model.bigrams
         scratch_bytes = max(
             linear.SCRATCH_BYTES,
             attention.scratch_bytes(config.context_length, config.head_dim),
@@ -70,6 +86,16 @@ class Runner:
         protocol.check_fork(cache, length, capacity)
         with self._lock:
             return _checked(cache, self._pages.shape).fork(length, min(capacity, self.config.context_length))
+
+    def keep_branch(self, cache: KVCache, root: int, branch: Sequence[int]) -> None:
+        check_integer("a branch's end", root + max(branch), 0, cache.length - 1)
+        with self._lock:
+            written = self._written(cache)
+            for depth, output in enumerate(branch):
+                if output > depth:
+                    written.reserve(root + depth, cache.length)
+                    written.move(root + output, root + depth)
+            cache.length = root + len(branch)
 
     def cache_bytes(self, capacity: int) -> int:
         return ceil_div(capacity, PAGE) * self._pages.shape.bytes
@@ -144,7 +170,9 @@ class Runner:
         tokens: list[int] = []
         outputs = 0
         for index, run in enumerate(runs):
-            self._spans[index] = self._span(run, len(tokens), outputs)
+            ancestors = self._ancestors_of(run, outputs) if run.parents else 0
+            place = self._place(run.cache, len(run.tokens)) if run.cache else _NOWHERE
+            self._spans[index] = Span(len(tokens), len(run.tokens), outputs, run.outputs, ancestors, *place)
             tokens.extend(run.tokens)
             outputs += run.outputs
         self._model.tokens[: len(tokens)] = tokens
@@ -154,16 +182,25 @@ class Runner:
                 run.cache.length += len(run.tokens)
         return runs
 
-    def _span(self, run: Run, first_row: int, first_output: int) -> Span:
-        """Make room for the run in its cache, and say where that is."""
-        rows = first_row, len(run.tokens), first_output, run.outputs
-        if run.cache is None:
-            return Span(*rows, start=0, pages=0, originals=0, copied=0)
-        cache = _checked(run.cache, self._pages.shape)
-        cache.reserve(cache.length, cache.length + len(run.tokens))
-        if cache.half_copy:
-            cache.half_copy.length = min(cache.half_copy.length, cache.length)
-        return Span(*rows, cache.length, cache.table_address, originals=0, copied=0)
+    def _ancestors_of(self, run: Run, first_output: int) -> int:
+        """Write down which of a tree's rows each one may see, and give the address."""
+        masks = [1]
+        for output, parent in enumerate(run.parents, 1):
+            masks.append(masks[parent] | 1 << output)
+        self._ancestors[first_output : first_output + len(masks)] = masks
+        return self._ancestors_address + first_output * self._ancestors.itemsize
+
+    def _written(self, cache: KVCache) -> PagedCache:
+        """The pages that this runner writes for a cache."""
+        return _checked(cache, self._pages.shape)
+
+    def _place(self, cache: KVCache, count: int) -> _Place:
+        """Make room in a cache for `count` more tokens."""
+        paged = self._written(cache)
+        paged.reserve(paged.length, paged.length + count)
+        if paged.half_copy:
+            paged.half_copy.length = min(paged.half_copy.length, paged.length)
+        return _Place(paged.length, paged.table_address, originals=0, copied=0)
 
     def _predict(self, requests: dict[int, Request], vocabulary: int) -> list[Logits]:
         """Which head a row gets depends on that row's request alone, never on the rows beside it."""
@@ -171,7 +208,9 @@ class Runner:
         for pick, request in requests.items():
             if 0 < request.shortlist <= self._rough_top_k:
                 # So many of the 4-bit head's best tokens hold the true best.
-                rough[pick] = Request(32 + 6 * request.shortlist, request.samples, request.params)
+                rough[pick] = Request(
+                    request.token, 32 + 6 * request.shortlist, request.samples, request.params
+                )
             else:
                 whole[pick] = request
         predictions = self._answer(self._model.predict, whole, vocabulary) if whole else {}
@@ -210,26 +249,33 @@ class Runner:
 class HalfCacheDraft(Runner):
     """A draft model for float32 caches. It reads float16 copies of them, as a long cache is slow to read."""
 
-    def _span(self, run: Run, first_row: int, first_output: int) -> Span:
-        if run.cache is None:
-            return super()._span(run, first_row, first_output)
-        original = _checked(run.cache, self._pages.shape._replace(item_bytes=4))
-        copy = original.half_copy = original.half_copy or PagedCache(self._pages, original.capacity)
+    def _written(self, cache: KVCache) -> PagedCache:
+        original = self._original(cache)
+        original.half_copy = original.half_copy or PagedCache(self._pages, original.capacity)
+        return original.half_copy
+
+    def _original(self, cache: KVCache) -> PagedCache:
+        return _checked(cache, self._pages.shape._replace(item_bytes=4))
+
+    def _place(self, cache: KVCache, count: int) -> _Place:
+        original, copy = self._original(cache), self._written(cache)
         copied = min(copy.length, original.length)
-        copy.length = original.length + len(run.tokens)
+        copy.length = original.length + count
         copy.reserve(copied, copy.length)
-        original.reserve(original.length, original.length)
-        rows = first_row, len(run.tokens), first_output, run.outputs
-        return Span(*rows, original.length, copy.table_address, original.table_address, copied)
+        if copied < original.length:
+            original.reserve(original.length, original.length)
+        return _Place(original.length, copy.table_address, original.table_address, copied)
 
 
 def _requests(runs: Sequence[Run], vocabulary: int) -> Iterator[Request]:
     for run in runs:
         shortlist = run.top_k if 0 < run.top_k < vocabulary else 0
-        for params in run.sampling[: run.outputs]:
-            yield Request(shortlist, True, as_record(params))
-        for _ in range(len(run.sampling), run.outputs):
-            yield Request(shortlist, False, _NO_PARAMS)
+        for output in range(run.outputs):
+            token = run.tokens[output - run.outputs]
+            if output < len(run.sampling):
+                yield Request(token, shortlist, True, as_record(run.sampling[output]))
+            else:
+                yield Request(token, shortlist, False, _NO_PARAMS)
 
 
 def _checked(cache: KVCache, shape: PageShape) -> PagedCache:
