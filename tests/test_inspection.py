@@ -226,5 +226,6 @@ def test_the_command_reads_files_of_text_and_of_ids(cli, tiny_folder, tmp_path):
     np.arange(100, dtype=np.uint16).tofile(tmp_path / "ids.bin")
     assert "--max-tokens" in tokens("--file", tmp_path / "ids.bin")
     assert tokens(tmp_path / "ids.bin", "--max-tokens", 3) == [0, 1, 2]
+    assert "--layer must be a whole number from -2 to 1" in tokens("Hello", "--layer", 2)
     assert "either a text or --file" in tokens()
     assert "rank" in cli("inspect", "Hello", "-m", tiny_folder, "--follow", " there")[1]

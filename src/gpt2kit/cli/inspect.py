@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 import gpt2kit
 from gpt2kit.cli import file_options, options
-from gpt2kit.errors import ArgumentError, require_extra
+from gpt2kit.errors import ArgumentError, check_integer, require_extra
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -70,6 +70,9 @@ def inspect(
     trace = gpt2kit.inspect(
         model, given, top=top, follow=follow or (), max_tokens=max_tokens, **vars(opening)
     )
+    n_layers, n_heads = trace.attention.shape[:2]
+    check_integer("--layer", layer, -n_layers, n_layers - 1)
+    check_integer("--head", head, -n_heads, n_heads - 1)
     figures = {path: pictures[path.name](trace) for path in paths}  # all are drawn before any is written
     for path, figure in figures.items():
         with atomic_path(path, overwrite) as temporary:

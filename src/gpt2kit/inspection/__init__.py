@@ -70,7 +70,7 @@ def inspect(
     token_ids = _encode(text, checkpoint) if isinstance(text, str) else text
     tokens = _checked_tokens(token_ids, checkpoint.config, max_tokens)
     outputs = Outputs(checkpoint)
-    followed = list(map(outputs.find, [follow] if isinstance(follow, str | int | np.integer) else follow))
+    followed = list(map(outputs.find, follow if isinstance(follow, list | tuple) else [follow]))
 
     module = module or build_model(checkpoint, copy=False)
     with evaluating(module):
