@@ -142,6 +142,7 @@ def test_the_seed_fixes_the_result_and_the_callers_state_is_untouched(train, bas
         ({"label_column": "a"}, "not an option of text"),
         ({"resume": True, "overwrite": True}, "give one"),
         ({"data": 7}, "data must be a path, or a list"),
+        ({"from_scratch": True, "vocab_size": 300}, "add --tokenizer bpe"),
         ({"tokenizer": "char"}, "add --from-scratch"),
         ({"tokenizer": "char", "from_scratch": True, "vocab_size": 300}, "leave --vocab-size out"),
         ({"tokenizer": "bpe", "from_scratch": True, "vocab_size": 256}, "at least 257"),

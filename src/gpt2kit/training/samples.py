@@ -24,8 +24,10 @@ def sample_prompt(dataset: Dataset, base: Checkpoint, settings: Settings) -> lis
         if not base.has_tokenizer:
             return None
         tokens, targets = (dataset.held_out or dataset.train)[0]
-        before_answer = len(tokens) - len(targets) + 1
-        return tokens[: _OPENING_TOKENS if settings.task == "text" else before_answer].tolist()
+        if settings.task == "instruct":
+            return tokens[: len(tokens) - len(targets) + 1].tolist()
+        opening = base.tokenizer.decode(tokens[:_OPENING_TOKENS]).strip("\ufffd")  # less any half characters
+        return base.tokenizer.encode(opening) or tokens[:1].tolist()
     try:
         if settings.task == "text":
             ids = base.tokenizer.encode_prompt(settings.sample_prompt)

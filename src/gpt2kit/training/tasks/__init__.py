@@ -26,6 +26,7 @@ from gpt2kit.training.examples import Dataset
 from gpt2kit.training.layers import check_base
 from gpt2kit.training.settings import SHAPE, Settings
 from gpt2kit.training.tasks import classify, instruct, text
+from gpt2kit.training.tasks.corpus import Corpus
 from gpt2kit.training.tokenizer_training import DEFAULT_VOCAB_SIZE, bpe_tokenizer, character_tokenizer
 
 Data = Source | Iterable[str] | Iterable[Mapping[str, Any]] | Iterable[int]
@@ -82,6 +83,11 @@ def prepare(sources: Sources, settings: Settings, out: Path) -> tuple[Dataset, C
         raise ArgumentError("--eval-data and --eval-fraction both say what to hold out: give one")
     task = _TASKS[settings.task]
     train, held_out = task.read(sources.data, sources.eval_data, settings, out)
+    has_ids = isinstance(train, Corpus) and train.load_ids
+    if settings.vocab_size and not (settings.tokenizer or has_ids):
+        raise ArgumentError(
+            "--vocab-size needs a new tokenizer, unless the data is token ids: add --tokenizer bpe"
+        )
     base = _open_base(sources, settings)
     if settings.began_in_format == 1 and (out / "model.safetensors").is_file():
         # The run must go on with the ids that it began with, which the tokenizer that it saved still gives.
@@ -130,7 +136,7 @@ def _new_model(base: Checkpoint, tokenizer: Tokenizer | None, settings: Settings
     elif not settings.vocab_size:
         shape["vocab_size"] = base.tokenizer.vocab_size if base.has_tokenizer else base.config.vocab_size
     elif base.has_tokenizer and settings.vocab_size < base.tokenizer.vocab_size:
-        # These are some other tokenizer's ids. Given text instead, the loader asks for that tokenizer.
+        # The data has some other tokenizer's ids, so the new model is saved without one.
         missing = tokenizer_loader(f"a model with --vocab-size {settings.vocab_size}", settings.vocab_size)
         base = replace(base, load_tokenizer=missing, generation_config={})
     return replace(base, config=replace(base.config, n_labels=0, **shape), tensors={})
