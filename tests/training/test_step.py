@@ -253,3 +253,8 @@ def test_attention_never_runs_on_cudnn(base):
     attention.register_forward_hook(lambda *_: allowed.append(torch.backends.cuda.cudnn_sdp_enabled()))
     Trainer(model).step(examples_of([(5, 5)]), 0.0)
     assert allowed == [False] and torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_weights_that_are_not_float32_are_refused(base):
+    with pytest.raises(gpt2kit.Error, match="float32"):
+        Trainer(model_of(base).double())

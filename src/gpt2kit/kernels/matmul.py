@@ -133,7 +133,7 @@ def _quantize_columns(source: Rows, count: int, inputs: int, out: Rows, scales: 
     for j in range(PANEL):
         floats(scales)[j] = _scale(squares[j], peaks[j], inputs)
     for line in range(padded(inputs) // 2):
-        i = line + line // LANES * LANES
+        i = line + line // LANES * LANES  # the first input of the line's pair
         for j in range(0, PANEL, LANES):
             first = _load_at(source, i, inputs, j, count)
             second = _load_at(source, i + LANES, inputs, j, count)
@@ -149,15 +149,13 @@ def _quantize(op: Operand, first: int, scratch: Address) -> None:
     as_read = out if op.lies_in_rows == op.wants_rows else scratch
     scales = op.scales + 4 * first
     if op.lies_in_rows:
-        _quantize_rows(
-            rows_from(op.source, first, 0), count, op.inputs, Rows(as_read, 4 * lines), scales, op.diffuses
-        )
+        source = rows_from(op.source, first, 0)
+        _quantize_rows(source, count, op.inputs, Rows(as_read, 4 * lines), scales, op.diffuses)
         if not op.wants_rows:
             transpose(scratch, PANEL, lines, out)
     else:
-        _quantize_columns(
-            rows_from(op.source, 0, 4 * first), count, op.inputs, Rows(as_read, 4 * PANEL), scales
-        )
+        source = rows_from(op.source, 0, 4 * first)
+        _quantize_columns(source, count, op.inputs, Rows(as_read, 4 * PANEL), scales)
         if op.wants_rows:
             transpose(scratch, lines, PANEL, out)
 
@@ -207,20 +205,18 @@ def matmul_int16(
     vector_bytes = 2 * padded(k)
     packed = aligned_empty(vectors * vector_bytes)
     scales = aligned_empty(vectors, np.float32)
-    scratch = aligned_empty(pool.threads * max(PANEL * vector_bytes, linear.SCRATCH_BYTES))
-    left = _operand(rows, True, keep_sums, packed.ctypes.data, scales.ctypes.data)
-    right = _operand(columns, False, False, left.out + padded(m) * vector_bytes, left.scales + 4 * padded(m))
+    scratch_bytes = max(PANEL * vector_bytes, linear.SCRATCH_BYTES)
+    scratch = aligned_empty(pool.threads * scratch_bytes)
+    left = _operand(rows, packed.ctypes.data, scales.ctypes.data, wants_rows=True, diffuses=keep_sums)
+    right = _operand(columns, left.out + padded(m) * vector_bytes, left.scales + 4 * padded(m))
+    weights = linear.Weights(INT16, right.out, padded(k), padded(n), biases.ctypes.data, right.scales, sums=0)
     layer = linear.Linear(
         x=Activations(INT16, Rows(left.out, vector_bytes), left.scales, sums=0, offsets=0),
-        weights=linear.Weights(
-            INT16, right.out, padded(k), padded(n), biases.ctypes.data, right.scales, sums=0
-        ),
+        weights=weights,
         epilogue=linear.STORE if add_to is None else linear.ADD,
         out=Rows(out.ctypes.data, 4 * padded(n)),
     )
-    product = np.array(
-        Product(left, right, layer, Rows(scratch.ctypes.data, len(scratch) // pool.threads)), _PRODUCT
-    )
+    product = np.array(Product(left, right, layer, Rows(scratch.ctypes.data, scratch_bytes)), _PRODUCT)
     pool.run_tasks(task_function(_quantize_task), product.ctypes.data, vectors // PANEL)
     pool.run_tasks(task_function(_multiply_task), product.ctypes.data, linear.count_tasks.py_func(layer, m))
     return out[:, :n]
@@ -231,7 +227,9 @@ def _in_one_order(vectors: Floats) -> Floats:
     return vectors if 4 in vectors.strides else np.ascontiguousarray(vectors)
 
 
-def _operand(vectors: Floats, wants_rows: bool, diffuses: bool, out: Address, scales: Address) -> Operand:
+def _operand(
+    vectors: Floats, out: Address, scales: Address, wants_rows: bool = False, diffuses: bool = False
+) -> Operand:
     lies_in_rows = vectors.strides[1] == 4
     source = Rows(vectors.ctypes.data, vectors.strides[0 if lies_in_rows else 1])
     return Operand(source, len(vectors), vectors.shape[1], lies_in_rows, wants_rows, diffuses, out, scales)

@@ -43,10 +43,12 @@ class CpuOperations(TorchFunctionMode):
         if function is F.gelu and is_int16 and kwargs == {"approximate": "tanh"}:
             return _Gelu.apply(args[0].contiguous())
         if function is F.scaled_dot_product_attention and kwargs.keys() == {"dropout_p", "is_causal"}:
-            if kwargs["is_causal"] and not is_int16:
-                return _unfused_attention(*args, dropout=kwargs["dropout_p"])
-            if kwargs["is_causal"] and has_attention_kernel(args[0].shape[-1], kwargs["dropout_p"]):
-                return _Attention.apply(*args)
+            queries, keys, values = args
+            is_ordinary = kwargs["is_causal"] and queries.shape == keys.shape == values.shape
+            if is_ordinary and not is_int16:
+                return _unfused_attention(queries, keys, values, kwargs["dropout_p"])
+            if is_ordinary and has_attention_kernel(queries.shape[-1], kwargs["dropout_p"]):
+                return _Attention.apply(queries, keys, values)
         return function(*args, **kwargs)
 
 
@@ -114,7 +116,7 @@ class _Attention(Function):
         return tuple(map(torch.from_numpy, gradients))
 
 
-def _unfused_attention(queries: Tensor, keys: Tensor, values: Tensor, *, dropout: float) -> Tensor:
+def _unfused_attention(queries: Tensor, keys: Tensor, values: Tensor, dropout: float) -> Tensor:
     """Plain products, which in bfloat16 run over twice as fast as the fused call."""
     time, head_dim = queries.shape[-2:]
     future = queries.new_full((time, time), -torch.inf).triu(1)

@@ -1,6 +1,6 @@
 """The output folder. Whenever the process dies, it holds a whole model and a whole saved run.
 
-config.json, model.safetensors, tokenizer*.json    the best model so far
+config.json, model.safetensors, ...    the best model so far
 metrics.jsonl, loss.png
 run/run.json                 the settings and progress; replacing it is what makes a save count
 run/step-120.safetensors     the trained weights and the optimiser's state at that step
@@ -77,7 +77,7 @@ class RunFolder:
         saved = self._read_record()
         if saved and self._resume:
             return saved
-        if not (saved and saved.step) and all(map(self._holds_no_progress, self.path.iterdir())):
+        if not (saved and saved.step) and all(map(self._is_a_runs, self.path.iterdir())):
             return None
         if self._resume:
             raise ArgumentError(
@@ -89,28 +89,19 @@ class RunFolder:
     def _check_overwrite(self) -> None:
         """Only one model and one run may be replaced: not other files that happen to have their names."""
         check_replaceable(self.path)
-        if self._has_our_run():
-            return
         for path in (self._run, self._metrics, self._plot):
-            if path.exists():
-                raise ArgumentError(
-                    f"{path} is not part of a gpt2kit run, and would be written over: "
-                    "move it, or choose another --out"
-                )
+            if path.exists() and not self._is_a_runs(path):
+                raise ArgumentError(f"{path} is not part of a gpt2kit run: move it, or choose another --out")
 
-    def _has_our_run(self) -> bool:
+    def _is_a_runs(self, path: Path) -> bool:
+        """Whether a run wrote this, as against the user. A run writes its record before anything else."""
         if self._record.is_file():
-            return b'"data_fingerprint"' in self._record.read_bytes() or any(self._run.glob("step-*"))
-        # A run that was killed as it began has written no record yet.
-        return self._run.is_dir() and all(
-            f.name == "lock" or f.match("*partial") for f in self._run.iterdir()
-        )
-
-    def _holds_no_progress(self, path: Path) -> bool:
-        """Whether a run that ended before its first save may have left this."""
-        return self._has_our_run() and (
-            path in (self._run, self._metrics) or path.match(".gpt2kit-*.partial")
-        )
+            has_state = any(self._run.glob("step-*.safetensors"))  # in case the record is damaged
+            is_ours = has_state or b'"data_fingerprint"' in self._record.read_bytes()
+            return is_ours and (path in (self._run, self._metrics, self._plot) or path.match(".gpt2kit-*"))
+        if path == self._run and path.is_dir():  # killed as it began
+            return all(file.name == "lock" or file.match("*partial") for file in path.iterdir())
+        return False
 
     def _read_record(self) -> SavedRun | None:
         if not self._record.is_file():

@@ -153,12 +153,11 @@ class TrainingLoop:
         elif self.sample_prompt:
             self.log(f"Step {record['step']:,}:")
         if self.sample_prompt:
-            record |= self.world.run_on_main(
-                partial(write_sample, self.snapshot, self.sample_prompt, self.settings)
-            )
+            prompt = self.sample_prompt
+            record |= self.world.run_on_main(lambda: write_sample(self.snapshot(), prompt, self.settings))
             opening = record["prompt"] if self.settings.task == "text" else ""
             self.log(quoted(opening + record["sample"]))
-        if len(record) > 1:
+        if record.keys() != {"step"}:
             self.world.run_on_main(partial(self.folder.append_metrics, record))
 
     def _save_model(self) -> None:

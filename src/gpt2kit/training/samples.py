@@ -1,6 +1,5 @@
 """The text that a model writes at each evaluation, so that people can watch it learn."""
 
-from collections.abc import Callable
 from textwrap import indent
 
 from gpt2kit.checkpoints import Checkpoint
@@ -42,13 +41,12 @@ def sample_prompt(dataset: Dataset, base: Checkpoint, settings: Settings) -> lis
     return ids
 
 
-def write_sample(snapshot: Callable[[], Checkpoint], prompt: list[int], settings: Settings) -> dict[str, str]:
+def write_sample(checkpoint: Checkpoint, prompt: list[int], settings: Settings) -> dict[str, str]:
     """The `prompt` and the `sample` that follows it, as `metrics.jsonl` keeps them.
 
-    It runs on the CPU, where the snapshot shares the weights in training, and takes none of a GPU's memory.
+    It runs on the CPU, where the checkpoint shares the weights in training, and takes none of a GPU's memory.
     The seed is the same each time, so only the weights make two samples differ.
     """
-    checkpoint = snapshot()
     lm = LanguageModel(checkpoint, TorchEngine(checkpoint, copy=False), draft=False)
     temperature = _TEXT_TEMPERATURE if settings.task == "text" else 0
     completion = lm.generate(prompt, settings.sample_tokens, temperature=temperature, seed=settings.seed)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from gpt2kit.errors import ArgumentError
 from gpt2kit.model import GPTModel
 from gpt2kit.training.distributed import World
 from gpt2kit.training.examples import Example
@@ -44,6 +45,8 @@ class Trainer:
         micro_batch_tokens: int | None = None,
         world: World | None = None,
     ) -> None:
+        if any(parameter.dtype != torch.float32 for parameter in model.parameters()):
+            raise ArgumentError("a model is trained with float32 weights: call model.float() first")
         self.device = model.tok_emb.weight.device
         self.world = world or World(self.device)
         self.clip = clip

@@ -30,6 +30,7 @@ from gpt2kit.training.tasks.corpus import Corpus
 from gpt2kit.training.tokenizer_training import DEFAULT_VOCAB_SIZE, bpe_tokenizer, character_tokenizer
 
 Data = Source | Iterable[str] | Iterable[Mapping[str, Any]] | Iterable[int]
+_PADDING = range(1024)  # spare tokens that only round a vocabulary up, as nanoGPT's 50,304 does
 _TASKS = {"text": text, "classify": classify, "instruct": instruct}
 
 
@@ -135,7 +136,7 @@ def _new_model(base: Checkpoint, tokenizer: Tokenizer | None, settings: Settings
         shape["vocab_size"] = tokenizer.vocab_size
     elif not settings.vocab_size:
         shape["vocab_size"] = base.tokenizer.vocab_size if base.has_tokenizer else base.config.vocab_size
-    elif base.has_tokenizer and settings.vocab_size < base.tokenizer.vocab_size:
+    elif base.has_tokenizer and settings.vocab_size - base.tokenizer.vocab_size not in _PADDING:
         # The data has some other tokenizer's ids, so the new model is saved without one.
         missing = tokenizer_loader(f"a model with --vocab-size {settings.vocab_size}", settings.vocab_size)
         base = replace(base, load_tokenizer=missing, generation_config={})

@@ -51,7 +51,7 @@ def _turns(messages: list[dict[str, Any]]) -> list[Turn]:
 
 
 def _as_openai(message: dict[str, Any]) -> dict[str, Any]:
-    role = str(message.get("role", message.get("from"))).lower()
+    role = str(message.get("role", message.get("from"))).strip().lower()
     content = message.get("content", message.get("value")) or ""
     tools = {name: message[name] for name in ("tool_calls", "function_call") if message.get(name)}
     return {"role": _SHAREGPT_ROLES.get(role, role), "content": content, **tools}
