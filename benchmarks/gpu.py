@@ -75,13 +75,14 @@ def random_checkpoint(size: str, device: torch.device) -> Checkpoint:
 
 
 def mixed_logprobs(engine: Engine) -> np.ndarray:
-    """Prompts of unequal lengths, steps together and alone, draft tokens, and a cache cut back."""
+    """Prompts of unequal lengths, steps together and alone, draft tokens, rollbacks and a fork."""
     random = np.random.default_rng(0)
     caches, rows = [engine.new_cache(160) for _ in range(3)], []
     for counts in ([126, 5, 31], [1, 1, 1], [1, 4, 1], [1, 1, 20], [1], [1], [3]):
         tokens = [random.integers(engine.config.vocab_size, size=count).tolist() for count in counts]
         rows += engine.logits([Run(caches[i], part, min(len(part), 8)) for i, part in enumerate(tokens)])
         caches[1].length -= 1
+        caches[2] = engine.fork(caches[0], caches[0].length - 1, 160)
     return torch.from_numpy(np.array([row.values for row in rows])).double().log_softmax(-1).numpy()
 
 

@@ -124,7 +124,7 @@ def test_bad_input_is_named(lm, texts, options, message):
 
 
 def test_the_command_saves_a_vector_for_each_line_without_torch(lm, tiny_folder, tmp_path):
-    (tmp_path / "lines.txt").write_bytes(b"The kettle is warm.\r\n\r\nHi\r\n")
+    (tmp_path / "lines.txt").write_bytes(b"The kettle is warm. \r\n\r\nHi\r\n")
     code = "import sys, gpt2kit.cli as cli; assert not cli.main(sys.argv[1:]) and 'torch' not in sys.modules"
     out = tmp_path / "vectors.npy"
     run_python(

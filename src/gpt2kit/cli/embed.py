@@ -57,10 +57,11 @@ def embed(
     table = read_rows(file, text_column, encoding=encoding, header=header)
     column = table.text_column(text_column, exclude=["label"])
     # An empty text is refused, not left out, so that the vectors line up with the rows.
-    texts = [table.text(row, column, required=True) for row in table.rows]
+    texts = [table.text(row, column, required=True).strip() for row in table.rows]
     if not texts:
         raise DataError(f"nothing to embed: {table.name} has no text")
     file_options.print_notes(table)
+    file_options.point_out_no_break_spaces(texts)
 
     lm = gpt2kit.load(model, **vars(loading))
     embedder = Embedder(lm.engine, lm.checkpoint, layer, pooling, stride)  # type: ignore[arg-type]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from gpt2kit.engines.pytorch.attention import AttentionMetadata, LayerCache
 from gpt2kit.engines.pytorch.live_module import is_altered
+from gpt2kit.engines.pytorch.network import speed_up_cpu_decoding
 from gpt2kit.errors import ArgumentError, check_integer, check_number
 from gpt2kit.model import GPTModel
 
@@ -99,6 +100,7 @@ class _CachedModel:
 
     def __init__(self, model: GPTModel, rows: int, capacity: int) -> None:
         self.model: GPTModel = _copy_layers(model)
+        speed_up_cpu_decoding(self.model)
         self.caches = [LayerCache(layer, rows, capacity) for layer in model.attention_layers]
         self.slots = torch.arange(rows * capacity).view(rows, capacity)
         self.length = 0  # tokens whose keys and values are held
@@ -121,16 +123,4 @@ def _copy_layers(layer: nn.Module) -> Any:
     """New layers around the same weights, so that the user's model is never changed, even for a moment."""
     twin: Any = copy.copy(layer)
     twin._modules = {name: _copy_layers(child) for name, child in layer.named_children()}
-    if isinstance(layer, nn.Linear):
-        twin.forward = partial(_linear, layer)
     return twin
-
-
-def _linear(layer: nn.Linear, x: Tensor) -> Tensor:
-    """For a few rows, torch can be twice as fast with the weights on the left and at least two rows."""
-    rows = x.reshape(-1, x.shape[-1])
-    if len(rows) > 64:
-        return layer.forward(x)
-    padded = rows.repeat(2, 1) if len(rows) == 1 else rows
-    y = (layer.weight @ padded.T).T[: len(rows)].contiguous()
-    return (y if layer.bias is None else y + layer.bias).reshape(*x.shape[:-1], -1)

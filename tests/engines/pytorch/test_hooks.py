@@ -1,5 +1,7 @@
 """`load(model, engine="torch")` gives what calling the user's module gives, whatever is attached to it."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -83,6 +85,12 @@ def test_scores_and_embeddings_follow_the_module(model):
         )
     assert lm.score(PROMPT).loss == pytest.approx(loss.item(), abs=1e-4)
     np.testing.assert_allclose(lm.embed(PROMPT, layer=1, pooling="token"), seen[0], atol=1e-5)
+
+
+def test_a_pickled_model_keeps_its_hooks(model):
+    ALTERATIONS["by position"](model)
+    lm = pickle.loads(pickle.dumps(gpt2kit.load(model, engine="torch", device="cpu")))
+    assert our_tokens(lm, [PROMPT]) == [the_books_tokens(model, PROMPT)]
 
 
 STEPS = st.tuples(st.booleans(), st.booleans(), st.integers(0, 40), st.sampled_from([1, 2, 35]))

@@ -23,7 +23,7 @@ from gpt2kit.engines.pytorch import reductions
 from gpt2kit.engines.pytorch.arithmetic import exact_arithmetic
 from gpt2kit.engines.pytorch.cuda_graphs import DecodeGraphs, chosen_step
 from gpt2kit.engines.pytorch.kv_cache import ENGINE_LOCK, Indices, PagedKVCache, pages_for
-from gpt2kit.engines.pytorch.network import Network
+from gpt2kit.engines.pytorch.network import Network, speed_up_cpu_decoding
 from gpt2kit.engines.pytorch.passes import MAX_DECODE_ROWS, MAX_DECODE_TOKENS, plan_passes
 from gpt2kit.engines.pytorch.reductions import to_device
 from gpt2kit.errors import ArgumentError, CheckpointError, check_integer
@@ -75,6 +75,8 @@ class TorchEngine:
         with ENGINE_LOCK, self._on_device():
             self.network = Network(build_model(checkpoint, copy=copy), dtype, self._device)
             self.graphs = None if step == "plain" else DecodeGraphs(self.network, fuse=step == "fused")
+        if (device, precision, step) == ("cpu", "float32", "plain"):
+            speed_up_cpu_decoding(self.network.model)
         self._pool = self.network.pool
         self._kept_back = min(WORKING_BYTES, free_memory(self._device) // 2)
 

@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from gpt2kit.engines.pytorch.attention import AttentionMetadata
 from gpt2kit.engines.pytorch.kv_cache import PAGE_SIZE, PagePool
@@ -41,3 +42,20 @@ class Network:
         x = self.model.embed(tokens.view(rows, time), positions.view(rows, time))
         with self.model.override_attention(partial(layer.attend, metadata) for layer in self.pool.layers):
             return blocks(x).flatten(0, 1)
+
+
+def speed_up_cpu_decoding(model: nn.Module) -> None:
+    """Gives the linear layers of a model on the CPU a product that is faster for a decode step's few rows."""
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear):
+            layer.forward = partial(_linear, layer.weight, layer.bias)  # type: ignore[method-assign]
+
+
+def _linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    """For a few rows, torch can be twice as fast with the weights on the left and at least two rows."""
+    rows = x.reshape(-1, x.shape[-1])
+    if len(rows) > 64:
+        return F.linear(x, weight, bias)
+    padded = rows.repeat(2, 1) if len(rows) == 1 else rows
+    y = (weight @ padded.T).T[: len(rows)].contiguous()
+    return (y if bias is None else y + bias).reshape(*x.shape[:-1], -1)
