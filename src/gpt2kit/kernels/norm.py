@@ -13,7 +13,7 @@ from gpt2kit.kernels.microkernel import FLOAT32
 from gpt2kit.kernels.quantize import Activations, quantize_row
 from gpt2kit.kernels.records import Rows, padded, row_at
 
-ROWS_PER_TASK = 4
+ROWS_PER_TASK = 2
 
 
 class Norm(NamedTuple):
