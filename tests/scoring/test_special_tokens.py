@@ -82,6 +82,17 @@ def test_with_a_prefix_space_the_first_word_is_like_any_other(run, tmp_path):
     assert lm.score(TEXT).n_bytes == len(" is warm.")
 
 
+def test_a_tokenizer_that_changes_spaces_has_plain_totals_but_no_words(run, tmp_path):
+    (tmp_path / "vocab.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", *"今天水清"]), "utf-8")
+    model = tiny_oracle(vocab_size=8, tokenizer_class="BertTokenizer")
+    model.save_pretrained(tmp_path)
+    table = "frame,text\n今天,水清\n"
+    [row] = rows(run, tmp_path, table, "--context-column", "frame")
+    logprob = sum(expected(model, [2, 4, 5, 6, 7])[2:])
+    assert (row["bits"], row["plain_bits"]) == (None, pytest.approx(-logprob / math.log(2), abs=1e-4))
+    assert "has no words" in run("score", "a.csv", table, "--words", model=tmp_path)[2]
+
+
 def test_ids_need_no_tokenizer(run, tmp_path):
     model = tiny_oracle(vocab_size=100, bos_token_id=0, eos_token_id=0)
     model.save_pretrained(tmp_path)

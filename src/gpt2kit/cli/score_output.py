@@ -9,7 +9,7 @@ from gpt2kit.cli.records import RecordWriter, input_names
 from gpt2kit.data.tables import Table
 from gpt2kit.scoring import Score, Word
 from gpt2kit.scoring.display import LEGEND, Segment
-from gpt2kit.scoring.words import to_bits
+from gpt2kit.scoring.words import NoWordsError, to_bits
 from gpt2kit.system.terminal import escape, token_label
 
 _SUMMARY = [
@@ -108,7 +108,7 @@ def _records(score: Score, layout: Layout, in_cell: bool = False) -> Iterable[li
     if layout.tokens:
         return _token_records(score, layout.json)
     summary = [getattr(score, name) for name in _SUMMARY]
-    region = _region_totals(score.words) if layout.has_regions else []
+    region = _region_totals(score) if layout.has_regions else []
     return [summary + region + [getattr(score, name) for name in layout.lists]]
 
 
@@ -118,12 +118,14 @@ def _word_record(word: Word, shift: int) -> list[Any]:
     return list(record.values())
 
 
-def _region_totals(words: list[Word]) -> list[float | None]:
+def _region_totals(score: Score) -> list[float | None]:
+    try:
+        words = score.words
+    except NoWordsError:  # nothing can be corrected, but the tokens' own figures hold
+        return [None, to_bits(-score.logprob), to_bits(score.entropies[0]) if score.n_tokens else None]
     if words[0].bits is None:
-        return [None] * len(_REGION)
-    bits = sum(word.bits or 0.0 for word in words)
-    plain_bits = sum(word.plain_bits or 0.0 for word in words)
-    return [bits, plain_bits, words[0].entropy_bits]
+        return [None, None, None]
+    return [sum(word.bits or 0.0 for word in words), to_bits(-score.logprob), words[0].entropy_bits]
 
 
 def _token_records(score: Score, as_json: bool) -> Iterator[list[Any]]:

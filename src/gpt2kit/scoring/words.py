@@ -27,6 +27,10 @@ WORD = re.compile(r"\S+")
 _SPACE_AND_WORD = re.compile(r"(\s*)(\S+)")
 
 
+class NoWordsError(ArgumentError):
+    """A text's words cannot be found among its tokens, as with WordPiece, which adds and drops spaces."""
+
+
 class WordSpan(NamedTuple):
     """A word: `text[start:end]`, whose bytes are in `tokens[token_start:token_end]`."""
 
@@ -76,7 +80,7 @@ def word_spans(tokenizer: Tokenizer, text: str, tokens: Sequence[int]) -> list[W
     spellings = _SPACE_AND_WORD.findall(spelled.rstrip())
     matches = list(WORD.finditer(text))
     if len(matches) != len(spellings):
-        raise ArgumentError("this model's tokenizer does not keep the text's spaces, so it has no words")
+        raise NoWordsError("this model's tokenizer does not keep the text's spaces, so it has no words")
     token_ends = list(accumulate(map(len, pieces)))  # in bytes, as is `offset`
     spans = []
     offset = 0

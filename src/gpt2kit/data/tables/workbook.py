@@ -89,8 +89,8 @@ def _read_sheets(path: Path) -> dict[str, list[GridRow]]:
 def _rows(sheet: CalamineSheet) -> Iterator[GridRow]:
     if not sheet.height:
         return
-    values: list[Any]
-    for line, values in enumerate(sheet.iter_rows(preserve_errors=True), 1):
+    rows: Iterator[list[Any]] = sheet.iter_rows(preserve_errors=True)
+    for line, values in enumerate(rows, 1):
         if values.count("") == len(values):  # quicker than spelling a million empty rows
             continue
         row = GridRow(line, list(map(_spell, values)))
