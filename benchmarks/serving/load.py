@@ -1,4 +1,4 @@
-"""Waves of clients with good, bad and dropped requests. Half way, the server meets the faults too."""
+"""Waves of clients with good, bad and dropped requests. Before each half, the server meets the faults."""
 
 import argparse
 from collections import Counter
@@ -88,10 +88,11 @@ def load(options: argparse.Namespace, precision: str) -> bool:
     half = (
         options.rounds + 1
     ) // 2  # the engine keeps freed caches for reuse, and early waves fill that store
+    is_met = True
     with faults.fault_server(options.model, precision) as server, ThreadPoolExecutor(CLIENTS) as pool:
         for wave in range(options.rounds):
-            if wave == half:
-                is_met = faults.while_serving(server)
+            if wave in (0, half):  # twice, as their large requests fill the store too
+                is_met &= faults.while_serving(server)
             start, seeds = perf_counter(), range(wave * CLIENTS, (wave + 1) * CLIENTS)
             clients = [pool.submit(rough_client, server, cases, options.requests, seed) for seed in seeds]
             peak = 0
