@@ -23,8 +23,8 @@ def main() -> int:
     parser.add_argument("--llama", metavar="PYTHON", help="speed: one that has llama-cpp-python[server]")
     parser.add_argument("--flash", action="store_true", help="speed: turn its flash attention on")
     options = parser.parse_args()
-    if options.rounds < 2:
-        parser.error("--rounds must be at least 2")
+    if options.rounds < 3:
+        parser.error("--rounds must be at least 3")
     try:
         results = [RUNS[options.what](options, each) for each in options.precision]
     except (BenchmarkError, gpt2kit.Error) as error:

@@ -1,4 +1,4 @@
-"""Waves of clients with good, bad and dropped requests. Before each half, the server meets the faults."""
+"""Waves of clients with good, bad and dropped requests. In each half, the server meets the faults too."""
 
 import argparse
 from collections import Counter
@@ -85,13 +85,13 @@ def rough_client(
 
 def load(options: argparse.Namespace, precision: str) -> bool:
     cases, outcomes, memory = load_cases(gpt2kit.load(options.model, precision), 48), Counter[str](), []
-    half = (
-        options.rounds + 1
-    ) // 2  # the engine keeps freed caches for reuse, and early waves fill that store
+    # The prefix cache and the engine's store of freed pages have caps, which the first wave and the first
+    # faults fill. The same again must add nothing.
+    half = (options.rounds + 1) // 2
     is_met = True
     with faults.fault_server(options.model, precision) as server, ThreadPoolExecutor(CLIENTS) as pool:
         for wave in range(options.rounds):
-            if wave in (0, half):  # twice, as their large requests fill the store too
+            if wave in (1, half):
                 is_met &= faults.while_serving(server)
             start, seeds = perf_counter(), range(wave * CLIENTS, (wave + 1) * CLIENTS)
             clients = [pool.submit(rough_client, server, cases, options.requests, seed) for seed in seeds]

@@ -153,6 +153,7 @@ class GenerationThread:
         for scheduler in (self._scheduler, *self._retries):
             scheduler.cancel(stream.request)
         self._streams.pop(stream.request, None)
+        stream.request.outputs = []  # they refer back to it, so would wait for the garbage collector
 
     def _pause(self, stream: Stream, paused: bool) -> None:
         for scheduler in (self._scheduler, *self._retries):
