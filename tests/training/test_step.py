@@ -212,7 +212,10 @@ def test_a_cpu_uses_int16_where_it_is_fastest(monkeypatch, features, bits, bfloa
     for name, value in {"FEATURES": features, "REGISTER_BITS": bits, "HAS_INT16_DOT": True}.items():
         monkeypatch.setattr(hardware.isa, name, value)
     monkeypatch.setattr(hardware, "has_bfloat16", lambda device: bfloat16)
+    monkeypatch.setattr(hardware, "torch_parallel_for", lambda: print)
     assert hardware.arithmetic("auto", CPU, config) == expected
+    monkeypatch.setattr(hardware, "torch_parallel_for", lambda: None)  # before torch 2.10
+    assert hardware.arithmetic("auto", CPU, config) == (torch.bfloat16 if bfloat16 else expected)
 
 
 @pytest.mark.parametrize(("processes", "variable", "expected"), [(2, "1", 8), (2, "3", 3), (1, "1", 1)])

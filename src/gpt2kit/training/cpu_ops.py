@@ -130,13 +130,13 @@ def _array(x: Tensor | None) -> Any:
 
 def _pool() -> Pool:
     """PyTorch's own threads. They spin after each operation, so another pool's would fight them for cores."""
-    if parallel_for := _torch_parallel_for():
+    if parallel_for := torch_parallel_for():
         return BorrowedPool(torch.get_num_threads(), parallel_for)
     return shared_pool(torch.get_num_threads())
 
 
 @cache
-def _torch_parallel_for() -> Any:
+def torch_parallel_for() -> Any:
     """From PyTorch's stable C interface, which has had it since 2.10; otherwise None."""
     try:
         function = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / _TORCH_LIBRARY)).torch_parallel_for

@@ -13,7 +13,7 @@ from gpt2kit.errors import ArgumentError, CheckpointError
 from gpt2kit.kernels import isa
 from gpt2kit.system.cores import performance_cores
 from gpt2kit.system.devices import free_memory, gpu_has_bfloat16
-from gpt2kit.training.cpu_ops import has_attention_kernel
+from gpt2kit.training.cpu_ops import has_attention_kernel, torch_parallel_for
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from <malloc.h>
 _ENOUGH_FOR_A_CPU = 1024  # more tokens at once cost memory and gain no speed
@@ -61,12 +61,11 @@ def _int16_is_fastest(config: GPTConfig) -> bool:
         return has_fast_products and config.emb_dim >= 128
     if "amx-bf16" in isa.FEATURES:  # Intel's matrix unit multiplies bfloat16 several times faster
         return False
-    # The products are as fast as bfloat16's, so all the gain comes from the other kernels.
-    return (
-        has_fast_products
-        and config.emb_dim >= 256
-        and has_attention_kernel(config.head_dim, config.drop_rate)
-    )
+    # The products are only as fast as bfloat16's. The gain comes from the other kernels, and a second
+    # thread pool would more than undo it.
+    if not torch_parallel_for() or not has_attention_kernel(config.head_dim, config.drop_rate):
+        return False
+    return has_fast_products and config.emb_dim >= 256
 
 
 def _processes_on_this_machine() -> int:
