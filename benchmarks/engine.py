@@ -2,19 +2,20 @@
 
 import argparse
 import os
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from contextlib import ExitStack
+from pathlib import Path
 from unittest.mock import patch
 
 import gpt2kit
 from gpt2kit.engines.cpu.executor import Predict
-from gpt2kit.engines.cpu.program import Program
 from gpt2kit.engines.cpu.runner import Runner
-from gpt2kit.generation.sampling import Sampler
+from gpt2kit.generation.sequence import SequenceState
 
 PROMPTS = [f"In {1900 + 7 * n}, the people of the town decided that they would" for n in range(16)]
 MIXES = [
@@ -24,32 +25,21 @@ MIXES = [
     {"top_k": 2000, "top_p": 0.9, "min_p": 0.001, "frequency_penalty": 0.3},
     {"top_k": 20_000, "top_p": 0.3, "frequency_penalty": 0.3},
 ]
-COMPILE = """
-import gpt2kit.generation.sampling as sampling, numpy as np
-from gpt2kit.checkpoints import Checkpoint
-from gpt2kit.config import GPTConfig
-from gpt2kit.engines import create_engine
-from gpt2kit.engines.protocol import Run
-config = GPTConfig(2, 2, 2, 1, 1)
-tensors = {name: np.ones(shape, np.float32) for name, shape in config.tensor_shapes().items()}
-create_engine(Checkpoint("tiny", "", config, tensors, None)).logits([Run(None, [0])])
-"""
 
 
 def first_run(model: str) -> None:
+    """A command with an empty disk cache, and again with the kernels but not the weights."""
+    command = [sys.executable, "-m", "gpt2kit", "generate", "a", "-m", model]
     with tempfile.TemporaryDirectory() as cache:
-        commands = {
-            "compiling": ["-c", COMPILE],
-            "preparing weights": ["-m", "gpt2kit", "generate", "a", "-m", model],
-        }
-        for name, command in commands.items():
+        for name in ("compiling and preparing weights", "preparing weights"):
             started, settings = time.perf_counter(), os.environ | {"GPT2KIT_CACHE": cache}
-            subprocess.run([sys.executable, *command], env=settings, check=True, stdout=subprocess.DEVNULL)
+            subprocess.run(command, env=settings, check=True, stdout=subprocess.DEVNULL)
             print(f"{name}: {time.perf_counter() - started:.1f} s")
+            shutil.rmtree(Path(cache, "weights"))
 
 
 def sampling_share(lm: gpt2kit.LanguageModel, prompts: list[str], options: dict) -> float:
-    """The sampler's time, and that of the engine's steps that narrow the logits and draw from them."""
+    """The time spent on sampling parameters, and in the engine's step that shortlists and samples."""
     spent, run = [], Runner._run
 
     def timed(function):
@@ -62,14 +52,14 @@ def sampling_share(lm: gpt2kit.LanguageModel, prompts: list[str], options: dict)
         return call
 
     def run_in_groups(runner, program, current):
-        *others, last = program.operations
-        if not isinstance(last.arguments, Predict):
+        last = len(program.operations) - 1
+        if not isinstance(program.operations[last].arguments, Predict):
             return run(runner, program, current)
-        run(runner, Program(others, runner._model.current), current)
-        timed(run)(runner, Program([last], runner._model.current), current)
+        run(runner, program, current, range(last))
+        timed(run)(runner, program, current, range(last, last + 1))
 
     with (
-        patch.multiple(Sampler, draw=timed(Sampler.draw), params=timed(Sampler.params)),
+        patch.object(SequenceState, "verify", timed(SequenceState.verify)),
         patch.object(Runner, "_run", run_in_groups),
     ):
         started = time.perf_counter()
@@ -93,8 +83,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.engine", description=__doc__)
     parser.add_argument("--model", "-m", default="124M")
     model = parser.parse_args().model
-    for precision in ("float32", "int8"):
-        lm = gpt2kit.load(model, precision, "cpu")
+    for precision in ("float32", "int16", "int8"):
+        lm = gpt2kit.load(model, precision, "cpu", prefix_cache=False)
         lm.generate(PROMPTS, 8)
         for options in MIXES:
             alone, together = (sampling_share(lm, PROMPTS[:count], options) for count in (1, 16))

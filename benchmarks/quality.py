@@ -1,9 +1,10 @@
-"""The table of perplexities and LAMBADA accuracy in docs/scoring.md.
+"""The table of perplexities and LAMBADA accuracy in docs/performance.md.
 
-    python -m benchmarks.quality --models 124M 355M --precisions float32 int8
+    python -m benchmarks.quality --models 124M 355M --precisions float32 int16 int8
 
 GPT2KIT_DATA names the folder that holds the-verdict.txt, wiki.test.raw and lambada_test.jsonl.
-The exit status is 1 if 124M misses a reference figure, or if int8 moves a perplexity by over 1%.
+The exit status is 1 if 124M misses a reference figure, if int16 moves WikiText-2's perplexity by over
+0.005, or if int8 moves a perplexity by over 1%.
 """
 
 import argparse
@@ -15,6 +16,7 @@ from typing import NamedTuple
 
 import gpt2kit
 from gpt2kit.cli.progress import progress_bar
+from gpt2kit.data.tables import read_table
 from gpt2kit.data.text import read_text
 from gpt2kit.scoring.lambada import evaluate, read_passages
 
@@ -48,8 +50,8 @@ def wikitext(data):
 
 def measure(lm, task, data, progress):
     if task.startswith("lambada"):
-        pairs = read_passages(data / "lambada_test.jsonl", REFERENCE[task].count)
-        result = evaluate(lm.engine, lm.tokenizer, pairs, progress)
+        pairs = read_passages(read_table(data / "lambada_test.jsonl"))[: REFERENCE[task].count]
+        result = evaluate(lm.scorer, pairs, progress)
         return Result(result.passages, result.perplexity, result.correct)
     text = wikitext(data) if task == "wikitext" else read_text(data / "the-verdict.txt")
     score = lm.score(text, stride=512 if task == "verdict-512" else None, words=False, progress=progress)
@@ -61,6 +63,10 @@ def misses(model, precision, results, exact):
         if (model, precision) == ("124M", "float32"):
             if (result.count, str(result)) != (REFERENCE[task].count, str(REFERENCE[task])):
                 yield f"{task} is {result!r}, not {REFERENCE[task]!r}"
+        elif (precision, task) == ("int16", "wikitext") and task in exact:
+            change = result.perplexity - exact[task].perplexity
+            if abs(change) > 0.005:
+                yield f"int16 moves {model}'s perplexity on {task} by {change:+.4f}"
         elif precision == "int8" and task in exact:
             change = result.perplexity / exact[task].perplexity - 1
             if abs(change) > 0.01:
@@ -70,7 +76,7 @@ def misses(model, precision, results, exact):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--models", nargs="+", default=["124M"])
-    parser.add_argument("--precisions", nargs="+", default=["float32", "int8"])
+    parser.add_argument("--precisions", nargs="+", default=["float32", "int16", "int8"])
     parser.add_argument("--tasks", nargs="+", default=list(REFERENCE), choices=REFERENCE)
     arguments = parser.parse_args()
     if "GPT2KIT_DATA" not in os.environ:

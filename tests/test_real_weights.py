@@ -42,12 +42,17 @@ def test_float32_gives_transformers_answers(lm):
     assert lm.generate(tokens[:16], 24).tokens == greedy
 
 
-@pytest.mark.parametrize("kind", TEXTS)
-def test_int8_is_close(lm, kind):
-    tokens = lm.tokenizer.encode(TEXTS[kind])[:1024]
-    exact, close = lm.logits(tokens), gpt2kit.load(lm.checkpoint.name, "int8").logits(tokens)
-    assert mean_kl(exact, close) <= 0.005
-    assert (exact.argmax(1) == close.argmax(1)).mean() >= 0.96
+@pytest.mark.parametrize(
+    ("precision", "kl", "same_top_token"), [("int16", 2e-6, 0.995), ("int8", 0.005, 0.96)]
+)
+def test_quantized_precisions_are_close(lm, precision, kl, same_top_token):
+    quantized = gpt2kit.load(lm.checkpoint.name, precision)
+    for text in TEXTS.values():
+        tokens = lm.tokenizer.encode(text)[:1024]
+        exact, close = lm.logits(tokens), quantized.logits(tokens)
+        assert mean_kl(exact, close) <= kl
+        assert (exact.argmax(1) == close.argmax(1)).mean() >= same_top_token
+        assert np.abs(close - exact).mean() < 1  # GPT-2's logits lie near -100, and these must too
 
 
 def test_drafting_changes_nothing(lm):

@@ -126,14 +126,16 @@ def test_sixteen_bit_products_cannot_overflow(rows, inputs, size, kind, seed):
         "spike": np.eye(64, inputs),
         "signs": random.choice([-1.0, 1.0], (64, inputs)),
     }[kind]
-    (panel,), column_scales, _ = quantized(microkernel.INT16, weights)
+    (panel,), column_scales, column_terms = quantized(microkernel.INT16, weights)
     exact = (weights[:rows] * size).astype(np.float32)  # the worst case: each row lies along a column
     x, scales = np.empty((rows, inputs), np.int16), np.empty(rows, np.float32)
+    terms = np.zeros(rows, np.int32)
     for row, values in enumerate(exact.copy()):
-        quantize(
-            microkernel.INT16, values.ctypes.data, inputs, x[row].ctypes.data, scales[row:].ctypes.data, 0
-        )
+        results = (array[row:].ctypes.data for array in (x, scales, terms))
+        quantize(microkernel.INT16, values.ctypes.data, inputs, *results)
     sums = product(microkernel.INT16, x, panel, np.zeros((rows, 64), np.int32))
+    if isa.USES_WINOGRAD:
+        sums -= terms[:, None] + column_terms
     np.testing.assert_array_equal(sums, x.astype(int) @ panel.T.copy().view(np.int16).astype(int).T)
     expected = exact @ weights.T
     np.testing.assert_allclose(sums * scales[:, None] * column_scales, expected, atol=2e-3 * expected.max())

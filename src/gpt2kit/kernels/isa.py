@@ -45,6 +45,8 @@ else:
     BYTE_DOT = "plain"
 
 HAS_INT16_DOT = IS_X86  # whether 16-bit products are faster than float32's. NEON has no such instruction
+# AMD's Zen has twice as many vector units that add as units that multiply. See `winograd.py`.
+USES_WINOGRAD = BYTE_DOT == "vnni" and REGISTER_BITS == 512 and target().processor.startswith("znver")
 
 # x86 multiplies unsigned bytes by signed ones, so one side gets a zero point, which is taken off the sums.
 ACTIVATION_ZERO = 128 if BYTE_DOT == "vnni" else 0

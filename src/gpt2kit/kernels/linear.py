@@ -7,7 +7,7 @@ from gpt2kit.kernels.compiler import kernel
 from gpt2kit.kernels.elementwise import gelu, gelu_tanh
 from gpt2kit.kernels.gemm import dense_panel, gemm
 from gpt2kit.kernels.intrinsics import Address, Pointer, floats, ints, prefetch
-from gpt2kit.kernels.isa import ACTIVATION_ZERO, CACHE_LINE, LANES, PANEL, STREAMS, WEIGHT_ZERO
+from gpt2kit.kernels.isa import ACTIVATION_ZERO, CACHE_LINE, LANES, PANEL, STREAMS, USES_WINOGRAD, WEIGHT_ZERO
 from gpt2kit.kernels.microkernel import (
     FLOAT32,
     INPUT_BYTES,
@@ -29,6 +29,9 @@ _SHORT_BLOCK = 64 if STREAMS == 1 else 96  # lines that stay in the L1 cache fro
 _LONG_BLOCK = 768
 _PREFETCH_BYTES = 4096
 _COLUMNS_AHEAD = 12
+# An integer sum holds too much by these multiples of its row's and its column's `sums`.
+_BYTE_EXCESS = (WEIGHT_ZERO, ACTIVATION_ZERO)
+_INT16_EXCESS = (1, 1) if USES_WINOGRAD else (0, 0)
 
 
 class Weights(NamedTuple):
@@ -40,7 +43,9 @@ class Weights(NamedTuple):
     outputs: int
     bias: Address  # float32 [outputs]
     scales: Address  # float32 [outputs], if quantized
-    sums: Address  # int32 [outputs], of each column's bytes, to take the activations' zero point off again
+    sums: (
+        Address  # int32 [outputs], if quantized: the sum of a column's bytes, or for int16 its Winograd term
+    )
 
 
 class Linear(NamedTuple):
@@ -104,6 +109,7 @@ def _finish(op: Linear, first_row: int, rows: int, column: int, sums: Rows, out:
     bias = floats(op.weights.bias) + column
     scales = floats(op.weights.scales) + column
     column_sums = ints(op.weights.sums) + column
+    row_factor, column_factor = _INT16_EXCESS if op.weights.format == INT16 else _BYTE_EXCESS
     for row in range(first_row, first_row + rows):
         totals = row_at(sums, row - first_row)
         target = floats(row_at(out, row - first_row))
@@ -111,11 +117,8 @@ def _finish(op: Linear, first_row: int, rows: int, column: int, sums: Rows, out:
             if op.weights.format == FLOAT32:
                 y = simd.load(floats(totals) + j) + simd.load(bias + j)
             else:
-                if op.weights.format == INT16:
-                    y = simd.load_integers(ints(totals) + j)
-                else:
-                    excess = WEIGHT_ZERO * ints(op.x.sums)[row]
-                    y = simd.load_difference(ints(totals) + j, column_sums + j, ACTIVATION_ZERO, excess)
+                excess = row_factor * ints(op.x.sums)[row]
+                y = simd.load_difference(ints(totals) + j, column_sums + j, column_factor, excess)
                 y = simd.fma(y, simd.load(scales + j) * floats(op.x.scales)[row], simd.load(bias + j))
             if op.x.offsets:
                 y += floats(op.x.offsets)[row]

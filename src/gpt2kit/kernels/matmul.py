@@ -15,11 +15,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2kit.kernels import linear, simd
+from gpt2kit.kernels import linear, simd, winograd
 from gpt2kit.kernels.compiler import kernel, task_function
 from gpt2kit.kernels.elementwise import ROUNDER
-from gpt2kit.kernels.intrinsics import Address, floats, prefetch
-from gpt2kit.kernels.isa import LANES, PANEL
+from gpt2kit.kernels.intrinsics import Address, floats, ints, prefetch
+from gpt2kit.kernels.isa import LANES, PANEL, USES_WINOGRAD
 from gpt2kit.kernels.microkernel import INT16
 from gpt2kit.kernels.quantize import Activations, int16_scale
 from gpt2kit.kernels.records import Rows, ceil_div, dtype_of, padded, reader, row_at, rows_from
@@ -45,6 +45,7 @@ class Operand(NamedTuple):
     diffuses: bool  # rounding errors, along a vector that lies in a row
     out: Address  # int16, with both sizes padded
     scales: Address  # float32 [vectors], padded
+    terms: Address  # int32 [vectors], padded: for Winograd's inner product
 
 
 class Product(NamedTuple):
@@ -158,6 +159,10 @@ def _quantize(op: Operand, first: int, scratch: Address) -> None:
         _quantize_columns(source, count, op.inputs, Rows(as_read, 4 * PANEL), scales)
         if op.wants_rows:
             transpose(scratch, lines, PANEL, out)
+    if USES_WINOGRAD:
+        vector_stride, line_stride = (lines, 1) if op.wants_rows else (1, PANEL)
+        for i in range(count):
+            ints(op.terms)[first + i] = winograd.own_term(ints(out) + i * vector_stride, lines, line_stride)
 
 
 def _quantize_task(product: Address, task: int, thread: int) -> None:
@@ -204,14 +209,16 @@ def matmul_int16(
     vectors = padded(m) + padded(n)
     vector_bytes = 2 * padded(k)
     packed = aligned_empty(vectors * vector_bytes)
-    scales = aligned_empty(vectors, np.float32)
+    scales = aligned_empty(2 * vectors, np.float32)  # each operand's scales, and then its terms
     scratch_bytes = max(PANEL * vector_bytes, linear.SCRATCH_BYTES)
     scratch = aligned_empty(pool.threads * scratch_bytes)
     left = _operand(rows, packed.ctypes.data, scales.ctypes.data, wants_rows=True, diffuses=keep_sums)
-    right = _operand(columns, left.out + padded(m) * vector_bytes, left.scales + 4 * padded(m))
-    weights = linear.Weights(INT16, right.out, padded(k), padded(n), biases.ctypes.data, right.scales, sums=0)
+    right = _operand(columns, left.out + padded(m) * vector_bytes, left.scales + 8 * padded(m))
+    weights = linear.Weights(
+        INT16, right.out, padded(k), padded(n), biases.ctypes.data, right.scales, right.terms
+    )
     layer = linear.Linear(
-        x=Activations(INT16, Rows(left.out, vector_bytes), left.scales, sums=0, offsets=0),
+        x=Activations(INT16, Rows(left.out, vector_bytes), left.scales, left.terms, offsets=0),
         weights=weights,
         epilogue=linear.STORE if add_to is None else linear.ADD,
         out=Rows(out.ctypes.data, 4 * padded(n)),
@@ -232,4 +239,6 @@ def _operand(
 ) -> Operand:
     lies_in_rows = vectors.strides[1] == 4
     source = Rows(vectors.ctypes.data, vectors.strides[0 if lies_in_rows else 1])
-    return Operand(source, len(vectors), vectors.shape[1], lies_in_rows, wants_rows, diffuses, out, scales)
+    terms = scales + 4 * padded(len(vectors))
+    count, inputs = vectors.shape
+    return Operand(source, count, inputs, lies_in_rows, wants_rows, diffuses, out, scales, terms)

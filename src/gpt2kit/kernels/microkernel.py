@@ -15,7 +15,7 @@ from numba import types
 from numba.core import cgutils
 
 from gpt2kit.kernels import intrinsics as llvm
-from gpt2kit.kernels import isa, simd
+from gpt2kit.kernels import isa, simd, winograd
 from gpt2kit.kernels.intrinsics import I8, I16, I32, I64, Address, Builder, Value, integer, intrinsic, void
 from gpt2kit.kernels.isa import CACHE_LINE, LANES, PANEL, REGISTER_BITS, STREAMS, TILE_VECTORS
 from gpt2kit.kernels.records import Rows
@@ -27,7 +27,7 @@ LINE_INPUTS = (1, 1, 2, 4, 8)
 INPUT_BYTES = (4, 4, 4, 4, 8)  # of a row of x, for each line
 _ROWS_WITH_FMA = len(TILE_VECTORS)
 _ROWS_WITH_SPARES = min(_ROWS_WITH_FMA, 4)  # a product of several instructions needs spare registers
-_SHORT_ROWS = _ROWS_WITH_FMA if isa.BYTE_DOT == "vnni" else _ROWS_WITH_SPARES
+_SHORT_ROWS = 5 if isa.USES_WINOGRAD else _ROWS_WITH_FMA if isa.BYTE_DOT == "vnni" else _ROWS_WITH_SPARES
 _BYTE_ROWS = _ROWS_WITH_FMA if isa.BYTE_DOT in ("vnni", "sdot") else _ROWS_WITH_SPARES
 TILE_ROWS = (_ROWS_WITH_FMA, _ROWS_WITH_FMA, _SHORT_ROWS, _BYTE_ROWS, _BYTE_ROWS)
 # For each height of tile, the prefetches in one line of one strip.
@@ -169,58 +169,94 @@ def _prefetch_and_hop(b: Builder, cursor: Value, ahead: Prefetch) -> None:
     b.store(later, cursor)
 
 
+class _Strip:
+    """Emits the arithmetic for a tile's rows, and for as many columns as the registers hold."""
+
+    def __init__(self, b: Builder, format: int, rows: int, x: Rows, panel: Panel, index: Value) -> None:
+        self._b, self._format, self._x, self._panel = b, format, x, panel
+        element = ir.FloatType() if format in (FLOAT32, FLOAT16) else I32
+        self.register = ir.VectorType(element, REGISTER_BITS // 32)
+        width = TILE_VECTORS[rows - 1]
+        register_bytes = LINE_BYTES[format] * self.register.count // PANEL  # of weights
+        self._starts = []
+        for vector in range(width):
+            # A vector that is not in use reads the first again, which costs no memory traffic.
+            number = _sum_of_products(b, I64(vector), (index, width))
+            number = b.select(b.icmp_signed("<", number, panel.vectors), number, I64(0))
+            for part in range(LANES // self.register.count):
+                offsets = (number, panel.vector_stride), (part, register_bytes)
+                self._starts.append(_sum_of_products(b, panel.address, *offsets))
+        self.sums = [[cgutils.alloca_once(b, self.register) for _ in self._starts] for _ in range(rows)]
+
+    def add_line(self, line: Value) -> None:
+        """sums += x[:, line] * panel[line]"""
+        for word in range(INPUT_BYTES[self._format] // 4):
+            weights = self._weights(line, word)
+            for row, sums in enumerate(self.sums):
+                x = self._broadcast(row, line, word)
+                for total, w in zip(sums, weights, strict=True):
+                    self._add(total, x, w)
+
+    def add_winograd_pair(self, first: Value, second: Value) -> None:
+        """sums += (x[:, first] + panel[second]) * (x[:, second] + panel[first])"""
+        b = self._b
+        weights = self._weights(first, 0), self._weights(second, 0)
+        for row, sums in enumerate(self.sums):
+            x0, x1 = (_as_lanes(b, self._broadcast(row, line, 0), I16) for line in (first, second))
+            for total, w0, w1 in zip(sums, *weights, strict=True):
+                factors = b.add(x0, _as_lanes(b, w1, I16)), b.add(x1, _as_lanes(b, w0, I16))
+                self._add(total, *(b.bitcast(factor, self.register) for factor in factors))
+
+    def _weights(self, line: Value, word: int) -> list[Value]:
+        sources = [_pointer(self._b, start, (line, self._panel.line_stride)) for start in self._starts]
+        return [_load_weights(self._b, self._format, source, self.register, word) for source in sources]
+
+    def _broadcast(self, row: int, line: Value, word: int) -> Value:
+        offsets = (row, self._x.stride), (line, INPUT_BYTES[self._format]), (word, 4)
+        value = llvm.read(self._b, _pointer(self._b, self._x.address, *offsets), self.register.element)
+        return simd.splat(self._b, value, self.register.count)
+
+    def _add(self, total: Value, x: Value, w: Value) -> None:
+        b = self._b
+        b.store(_in_order(b, _add_products(b, self._format, b.load(total), x, w)), total)
+
+
 def _emit_tile(
     b: Builder, format: int, rows: int, x: Rows, panel: Panel, out: Rows, accumulate: Value, ahead: Prefetch
 ) -> None:
-    is_float = format in (FLOAT32, FLOAT16)
-    register = ir.VectorType(ir.FloatType() if is_float else I32, REGISTER_BITS // 32)
     width = TILE_VECTORS[rows - 1]
-    registers_per_vector = LANES // register.count
-    register_bytes = LINE_BYTES[format] * register.count // PANEL  # of weights
-    cells = [(row, column) for row in range(rows) for column in range(width * registers_per_vector)]
-    sums = {cell: cgutils.alloca_once(b, register) for cell in cells}
+    group = winograd.GROUP if format == INT16 and isa.USES_WINOGRAD else 1
     cursor = cgutils.alloca_once_value(b, ahead.address)
-
     # Where registers are too few for a panel's width, it is crossed in strips.
     strips = I64(1) if width * LANES == PANEL else b.udiv(b.add(panel.vectors, I64(width - 1)), I64(width))
-    with cgutils.for_range(b, strips) as strip:
-        first = _sum_of_products(b, out.address, (strip.index, 4 * width * LANES))
-        places = {
-            cell: _pointer(b, first, (cell[0], out.stride), (cell[1], 4 * register.count)) for cell in cells
-        }
-        for cell in cells:
-            b.store(register(None), sums[cell])
+    with cgutils.for_range(b, strips) as each:
+        strip = _Strip(b, format, rows, x, panel, each.index)
+        first = _sum_of_products(b, out.address, (each.index, 4 * width * LANES))
+        places = [
+            (total, _pointer(b, first, (row, out.stride), (column, REGISTER_BITS // 8)))
+            for row, sums in enumerate(strip.sums)
+            for column, total in enumerate(sums)
+        ]
+        for total, _ in places:
+            b.store(strip.register(None), total)
         with b.if_then(accumulate):
-            for cell in cells:
-                b.store(llvm.read(b, places[cell], register), sums[cell])
+            for total, place in places:
+                b.store(llvm.read(b, place, strip.register), total)
 
-        starts = []
-        for column in range(width * registers_per_vector):
-            vector, part = divmod(column, registers_per_vector)
-            # A vector that is not in use reads the first again, which costs no memory traffic.
-            index = _sum_of_products(b, I64(vector), (strip.index, width))
-            index = b.select(b.icmp_signed("<", index, panel.vectors), index, I64(0))
-            starts.append(
-                _sum_of_products(b, panel.address, (index, panel.vector_stride), (part, register_bytes))
-            )
-
-        with cgutils.for_range(b, panel.lines) as line:
-            for _ in range(PREFETCHES[format][rows - 1]):
-                _prefetch_and_hop(b, cursor, ahead)
-            sources = [_pointer(b, start, (line.index, panel.line_stride)) for start in starts]
-            for word in range(INPUT_BYTES[format] // 4):
-                weights = [_load_weights(b, format, source, register, word) for source in sources]
-                for row in range(rows):
-                    at = _pointer(b, x.address, (row, x.stride), (line.index, INPUT_BYTES[format]), (word, 4))
-                    broadcast = simd.splat(b, llvm.read(b, at, register.element), register.count)
-                    for column, weight in enumerate(weights):
-                        total = _add_products(b, format, b.load(sums[row, column]), broadcast, weight)
-                        b.store(_in_order(b, total), sums[row, column])
+        with cgutils.for_range_slice(b, I64(0), panel.lines, I64(group)) as (start, _):
+            lines = [b.add(start, I64(i)) for i in range(group)]
+            for i, line in enumerate(lines):
+                for _ in range(PREFETCHES[format][rows - 1]):
+                    _prefetch_and_hop(b, cursor, ahead)
+                if group == 1 or i >= 2:
+                    strip.add_line(line)
+                elif i == 0:
+                    strip.add_winograd_pair(line, lines[1])
             latch = b.block
         _forbid_unrolling(latch)
 
-        for cell in cells:
-            llvm.write(b, places[cell], b.load(sums[cell]))
+        for total, place in places:
+            llvm.write(b, place, b.load(total))
 
 
 _ROWS, _PANEL, _PREFETCH = (types.NamedUniTuple(integer, len(t._fields), t) for t in (Rows, Panel, Prefetch))

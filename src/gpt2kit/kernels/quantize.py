@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpt2kit.kernels import simd
+from gpt2kit.kernels import simd, winograd
 from gpt2kit.kernels.compiler import kernel
 from gpt2kit.kernels.elementwise import ROUNDER
 from gpt2kit.kernels.intrinsics import Address, Pointer, floats, ints, prefetch
-from gpt2kit.kernels.isa import ACTIVATION_ZERO, LANES, PANEL, WEIGHT_ZERO
+from gpt2kit.kernels.isa import ACTIVATION_ZERO, LANES, PANEL, USES_WINOGRAD, WEIGHT_ZERO
 from gpt2kit.kernels.microkernel import INT16
 from gpt2kit.kernels.records import Rows, row_at
 from gpt2kit.kernels.simd import load, maximum
@@ -30,7 +30,7 @@ class Activations(NamedTuple):
     format: int
     rows: Rows
     scales: Address  # float32 [rows], if quantized
-    sums: Address  # int32 [rows], of each row's bytes, to take the weights' zero point off again
+    sums: Address  # int32 [rows], if quantized: the sum of a row's bytes, or for int16 its Winograd term
     offsets: Address  # float32 [rows], if there is something to add to all of a row's outputs
 
 
@@ -68,9 +68,9 @@ def length_of(x: Pointer, columns: int, peak: np.float32) -> np.float32:
 
 @kernel
 def int16_scale(length: np.float32, peak: np.float32, columns: int) -> np.float32:
-    """The smallest scale at which a row's values fit 16 bits and no sum of products can overflow."""
+    """The smallest scale at which a row's values fit and no sum of products can overflow."""
     longest = np.float32(_LONGEST_ROW - math.sqrt(columns) / 2)  # rounding may lengthen a row by so much
-    return max(length / longest, peak / np.float32(32_767))
+    return max(length / longest, peak / np.float32(winograd.LARGEST))
 
 
 @kernel
@@ -103,6 +103,8 @@ def quantize_row(x: Pointer, columns: int, out: Activations, row: int, ahead: Ad
     peak = rotate(x, columns, ahead)
     if out.format == INT16:
         floats(out.scales)[row] = to_int16(x, columns, peak, row_at(out.rows, row))
+        if USES_WINOGRAD:
+            ints(out.sums)[row] = winograd.own_term(ints(row_at(out.rows, row)), columns // 2, 1)
         return
     if WEIGHT_ZERO:  # without VNNI, two products must add up within 16 bits, so each pair's sum must fit too
         pairs = simd.splat(peak)

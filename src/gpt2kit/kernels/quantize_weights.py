@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gpt2kit.kernels import winograd
 from gpt2kit.kernels.compiler import kernel, task_function
 from gpt2kit.kernels.intrinsics import Address, Pointer, floats, ints
 from gpt2kit.kernels.isa import PANEL
@@ -24,7 +25,7 @@ _INT4_ORDER = (4, 0, 5, 1, 6, 2, 7, 3)  # a line's eight inputs, from the lowest
 class Quantized(NamedTuple):
     panels: NDArray[np.int32]  # [outputs / 64, lines, 64] words
     scales: NDArray[np.float32]  # [outputs]
-    sums: NDArray[np.int32]  # [outputs], of the bytes of int8 and int4
+    sums: NDArray[np.int32]  # [outputs]: the sum of a column's bytes, or for int16 its Winograd term
 
 
 class _Arguments(NamedTuple):
@@ -75,7 +76,8 @@ def _quantize_panel(arguments: Address, panel: int, thread: int) -> None:
             column[i] = (weights[i * PANEL + j] - floats(op.centre)[i]) * floats(op.smoothing)[i]
         peak = rotate(column, op.inputs, op.weights + 4 * op.inputs * ((panel + 1) * PANEL + j))
         if op.format == INT16:
-            scale, total = to_int16(column, op.inputs, peak, words), 0
+            scale = to_int16(column, op.inputs, peak, words)
+            total = winograd.own_term(ints(words), lines, 1)
         elif op.format == INT8:
             scale, total = to_int8(column, op.inputs, peak, 0, words)
         else:

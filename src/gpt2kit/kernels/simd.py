@@ -190,12 +190,6 @@ def compress_store(b: Builder, pointer: Value, bits: Value, x: Value) -> None:
             pointer = b.gep(pointer, [b.and_(b.lshr(bits, I64(index)), I64(1))])
 
 
-@intrinsic(vector(llvm.int_pointer))
-def load_integers(b: Builder, pointer: Value) -> Value:
-    """Integers, converted to floats."""
-    return b.sitofp(llvm.read(b, pointer, WORDS), FLOATS)
-
-
 @intrinsic(vector(llvm.int_pointer, llvm.int_pointer, integer, integer))
 def load_difference(b: Builder, sums: Value, offsets: Value, factor: Value, rest: Value) -> Value:
     """sums - offsets * factor - rest, exactly, and then as floats."""

@@ -98,13 +98,8 @@ class CpuEngine(Runner):
             yield from build()
 
         sources = ["engines/cpu/packing", "kernels/isa"]
-        if precision != "float32":
-            sources += [
-                "engines/cpu/calibration",
-                "engines/cpu/quantization",
-                "kernels/quantize*",
-                "kernels/bigrams",
-            ]
+        if precision != "float32":  # these are computed by the engine itself
+            sources += ["engines/cpu/*", "kernels/*"]
         key = digest(precision, checkpoint.fingerprint, checkpoint.config, source_digest(*sources))
         return cached_arrays(key, announced)
 
