@@ -28,7 +28,7 @@ NAMED_TARGETS = (
     NamedTarget("generate", OUR_INT8, ("llama-Q8_0", "llama-Q8_0-flash"), 1.5),
     NamedTarget("beams", OUR_FLOAT32, (REFERENCE, "ctranslate2-float32"), 2.5),
 )
-COMMAND_TIME_LIMITS = {"llama-F32": 1.5, REFERENCE: 0.2}  # on 124M, as shares of the peer's time
+COMMAND_TIME_LIMITS = {"llama-F32": 1.3, REFERENCE: 0.2}  # on 124M, as shares of the peer's time
 COMMAND_MEGABYTES = {OUR_FLOAT32: 900, OUR_INT16: 550, OUR_INT8: 400}
 
 

@@ -255,7 +255,6 @@ def test_the_whole_model_is_right_and_stays_inside_its_arrays(heads, head_dim, v
         patch.setattr(kv_cache, "new_memory", lambda size: fenced_zeros(size, at_start=at_start))
         patch.setattr(runner, "PASS_ROWS", 1)
         patch.setattr("gpt2kit.engines.cpu.engine.SMALLEST_DRAFTED", 0)
-        patch.setattr("gpt2kit.engines.cpu.engine.TOKENS_TO_EARN_A_DRAFT", 0)
         exact = CpuEngine(checkpoint)
         cache = exact.new_cache(window)
         for start in range(

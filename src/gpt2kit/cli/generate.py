@@ -50,7 +50,7 @@ def generate(
     echoes = raw or not lm.checkpoint.template  # an answer does not go on from its instruction
     request = lm.request(prompts, options)
     if sys.stderr.isatty() and draft and options.max_new_tokens > 1:
-        lm.engine.draft()  # so that a first run's notice does not land inside the text
+        lm.engine.draft(options.max_new_tokens)  # so that a first run's notice does not land inside the text
     started = time.perf_counter()
     if file is None and not json and options.n_sequences == 1:
         print(o.printable(prompts[0]) if echoes else "", end="", flush=True)

@@ -89,11 +89,11 @@ class Engine(Protocol):
     def hidden_states(self, runs: Sequence[Run], layer: int) -> Floats:
         """[outputs, emb_dim] for runs without a cache: 0 is the embeddings, `n_layers` the final norm."""
 
-    def draft(self, tokens: int = 1) -> "Engine | None":
+    def draft(self, tokens: int | None = None) -> "Engine | None":
         """A draft model for speculative decoding: faster, approximate, and on this engine's caches.
 
-        Roll back what it adds to them. Ask before each step, with how many `tokens` are still to be
-        generated: an engine may wait until making one pays.
+        Roll back what it adds to them. If told before each step how many `tokens` are still to be
+        generated, an engine may wait until a draft model pays.
         """
 
 

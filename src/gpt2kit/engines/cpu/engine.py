@@ -22,7 +22,9 @@ from gpt2kit.system.memory import available_memory, require_memory
 from gpt2kit.system.terminal import notify
 
 SMALLEST_DRAFTED = 20_000_000  # parameters: a smaller model is not held back by memory
-TOKENS_TO_EARN_A_DRAFT = 128  # a draft model saves on so many about the time that quantizing it takes
+# A draft model must save the time that it takes to make, or to map from the disk cache.
+_TOKENS_TO_EARN_QUANTIZING = 128
+_TOKENS_TO_EARN_MAPPING = {"float32": 0, "int16": 32, "int8": 0}
 _COMMON_TOKENS = 8192  # BPE numbers tokens from the commonest, so these make most of a text
 _BYTES_PER_PARAMETER = {"float32": 4, "int16": 3, "int8": 2}
 _HALF_CACHE = FLOAT16 if HAS_HALF else FLOAT32
@@ -43,8 +45,10 @@ class CpuEngine(Runner):
         self._draft: Engine | None = None
         self._draft_lock = fork_safe_lock()
         self._wants_draft = config.n_parameters >= SMALLEST_DRAFTED and not config.n_labels
-        # Weights that are not in files are quantized again on every load, so they wait until it pays.
-        self._tokens_until_draft = 0 if checkpoint.fingerprint else TOKENS_TO_EARN_A_DRAFT
+        is_cached = checkpoint.fingerprint is not None
+        self._tokens_until_draft = (
+            _TOKENS_TO_EARN_MAPPING[precision] if is_cached else _TOKENS_TO_EARN_QUANTIZING
+        )
 
         if precision == "float32":
             super().__init__(config, self._exact, FLOAT32, FLOAT32, self._threads)
@@ -52,14 +56,14 @@ class CpuEngine(Runner):
             super().__init__(
                 config, self._quantized(precision), FORMATS[precision], _HALF_CACHE, self._threads
             )
-        if precision != "float32" and checkpoint.fingerprint is None:
+        if precision != "float32" and not is_cached:
             # These float32 matrices take real memory, not a file's, so they are used now and dropped.
-            self.draft(TOKENS_TO_EARN_A_DRAFT)
+            self.draft()
             self._exact = {}
 
-    def draft(self, tokens: int = 1) -> Engine | None:
+    def draft(self, tokens: int | None = None) -> Engine | None:
         with self._draft_lock:
-            if self._wants_draft and tokens >= self._tokens_until_draft:
+            if self._wants_draft and (tokens is None or tokens >= self._tokens_until_draft):
                 self._prepare_drafting()
             self._tokens_until_draft -= 1
         return self._draft

@@ -103,7 +103,7 @@ class Runner:
     def available_bytes(self) -> int:
         return available_memory()
 
-    def draft(self, tokens: int = 1) -> Engine | None:
+    def draft(self, tokens: int | None = None) -> Engine | None:
         return None
 
     def logits(self, runs: Sequence[Run], vocabulary: int | None = None) -> list[Logits]:

@@ -97,7 +97,7 @@ class TorchEngine:
         with self._pool.locked():
             return self._spare_bytes() + self._pool.free_bytes()
 
-    def draft(self, tokens: int = 1) -> None:
+    def draft(self, tokens: int | None = None) -> None:
         return None
 
     def logits(self, runs: Sequence[Run], vocabulary: int | None = None) -> list[Logits]:
