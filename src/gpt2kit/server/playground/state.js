@@ -11,8 +11,8 @@
 //   length        of their text, if a stop string begins within the last
 //   seed, isEnded, droppedTurns
 
-const STORAGE_KEY = "gpt2kit-playground-1";
-const KEPT = ["model", "mode", "fields", "histories", "prediction", "picked", "panel"];
+const STORAGE_PREFIX = "gpt2kit-1-";
+const KEPT = ["model", "mode", "fields", "prediction", "picked", "panel", "histories"];
 const EMPTY_HISTORY = { text: null, past: [], future: [] };
 
 export const state = {
@@ -46,24 +46,34 @@ export function update(changes = {}) {
 // Session storage lasts through a reload or Back, and leaves nothing behind on a shared computer.
 function restore() {
   try {
-    return JSON.parse(sessionStorage.getItem(STORAGE_KEY));
+    const stored = KEPT.map((name) => [name, JSON.parse(sessionStorage.getItem(STORAGE_PREFIX + name))]);
+    return Object.fromEntries(stored.filter(([, value]) => value !== null));
   } catch {
-    return null; // storage is turned off
+    return {}; // storage is turned off
   }
 }
 
-// Where the browser's quota is too small, the oldest steps of Undo are left out.
+const saved = {};
+
+// Stores the parts that have changed, as the histories may be megabytes.
 export function save() {
-  const kept = Object.fromEntries(KEPT.map((name) => [name, state[name]]));
-  for (const steps of [Infinity, 8, 1, 0]) {
-    const latest = (list) => list.slice(Math.max(0, list.length - steps));
-    const shorten = (name, value) =>
-      (name === "past" || name === "future") && Array.isArray(value) ? latest(value) : value;
-    try {
-      return sessionStorage.setItem(STORAGE_KEY, JSON.stringify(kept, shorten));
-    } catch {
-      continue;
-    }
+  for (const name of KEPT.filter((name) => state[name] !== saved[name])) {
+    saved[name] = state[name];
+    // Where the browser's quota is too small, the oldest steps of Undo are left out.
+    [Infinity, 16, 4, 1, 0].some((steps) => store(name, steps));
+  }
+}
+
+function store(name, steps) {
+  const shorten = (key, value) => {
+    const isSteps = (key === "past" || key === "future") && Array.isArray(value);
+    return isSteps ? value.slice(Math.max(0, value.length - steps)) : value;
+  };
+  try {
+    sessionStorage.setItem(STORAGE_PREFIX + name, JSON.stringify(state[name], shorten));
+    return true;
+  } catch {
+    return false;
   }
 }
 
