@@ -2,7 +2,6 @@
 
 import asyncio
 import queue
-import sys
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
@@ -224,7 +223,7 @@ def _deliver(deltas: dict[Stream, list[Delta]]) -> None:
 
 def _warm_up(lm: LanguageModel) -> None:
     """Takes every path that compiles a kernel or touches a weight for the first time."""
-    lm.engine.draft(sys.maxsize)  # a server is in for many tokens, so its draft model pays
+    lm.engine.draft()
     prompt = [0, 0][: lm.config.context_length]
     sampled = Options(8, top_k=50, ignore_eos=True)
     scored = Options(4, top_p=0.9, repetition_penalty=1.1, logprobs=1, ignore_eos=True)

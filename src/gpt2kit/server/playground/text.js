@@ -62,11 +62,8 @@ export function renderText(attention) {
       unscored: !attention && (logprob === null || (isPrompt && !field("scoresPrompt"))),
       later: attention && cluster.first >= attention.length,
     };
-    const title = attention
-      ? `${percent(shares[place])} of the attention`
-      : logprob === null
-        ? ""
-        : percent(Math.exp(logprob));
+    const probability = logprob === null ? "" : percent(Math.exp(logprob));
+    const title = attention ? `${percent(shares[place])} of the attention` : probability;
     const strength = attention ? shares[place] / fullShare : surprisal(logprob) / BITS_AT_FULL_COLOUR;
     return {
       text: cluster.text,
