@@ -131,6 +131,10 @@ def check_targets(runs: Sequence[Run], targets: Sequence[int], config: GPTConfig
     check_tokens(targets, config.n_outputs)
 
 
+def _is_tree(parents: Sequence[int], outputs: int) -> bool:
+    return len(parents) + 1 == outputs < 64 and all(0 <= parent <= i for i, parent in enumerate(parents))
+
+
 def check_runs(runs: Sequence[Run], config: GPTConfig) -> None:
     """Every engine calls this first, so that no input can lead a kernel outside an array."""
     if len(runs) > 1:
@@ -144,7 +148,6 @@ def check_runs(runs: Sequence[Run], config: GPTConfig) -> None:
             raise ArgumentError(f"cannot run {len(tokens)} tokens after {start} in a window of {room}")
         if not 0 <= outputs <= len(tokens):
             raise ArgumentError(f"cannot make {outputs} predictions from {len(tokens)} tokens")
-        is_tree = len(parents) + 1 == outputs < 64 and all(0 <= p <= i for i, p in enumerate(parents))
-        if parents and not is_tree:
+        if parents and not _is_tree(parents, outputs):
             raise ArgumentError("a tree has under 64 outputs, and each but the first has an earlier parent")
         check_tokens(tokens, config.vocab_size)

@@ -14,7 +14,7 @@ from gpt2kit.generation.request import Output
 from gpt2kit.kernels.draft_tree import DraftTree, Limits, draft_tree
 from gpt2kit.kernels.sampling import sample_token
 
-NO_DRAFT = DraftTree((), ())
+NO_DRAFT = DraftTree([], [])
 
 
 class SequenceState(PromptState):
@@ -40,7 +40,7 @@ class SequenceState(PromptState):
         return min(self.remaining - 1, self.window_start + self.capacity - len(self.tokens))
 
     def look_up_draft(self, bigrams: NDArray | None, most: int, least_chance: float) -> DraftTree:
-        """Draft tokens from the text so far, and from a `TreeEngine`'s table. Without one, a single branch."""
+        """Draft tokens from the text so far, and from a `TreeEngine`'s table. Without it, one branch."""
         limits = Limits(self.request.vocabulary, min(most, self.room), least_chance, bigrams is not None)
         if limits.tokens <= 0:
             return NO_DRAFT
@@ -52,20 +52,14 @@ class SequenceState(PromptState):
         """The run that predicts the next token, and the one after each draft token."""
         tokens = [*self.tokens[self.window_start + self.cache.length :], *draft.tokens]
         outputs = len(draft.tokens) + 1
-        is_chain = all(parent == place for place, parent in enumerate(draft.parents))
-        parents = () if is_chain else draft.parents
+        parents = draft.parents if draft.has_branches else ()
         if self.options.logprobs is not None:  # these need every logit
             return Run(self.cache, tokens, outputs, parents=parents)
-        paths: list[list[int]] = [[]]
-        for token, parent in zip(*draft, strict=True):
-            paths.append([*paths[parent], token])
-        return Run(self.cache, tokens, outputs, self._sampler.top_k, list(map(self._params, paths)), parents)
+        sampling = [self._params(path) for path in draft.paths]
+        return Run(self.cache, tokens, outputs, self._sampler.top_k, sampling, parents)
 
     def accept(self, predictions: list[Logits], draft: DraftTree) -> list[int]:
         """Adds the tokens that `verify(draft)` led to. Gives the outputs that the KV cache should keep."""
-        children = {
-            (parent, token): place for place, (token, parent) in enumerate(zip(*draft, strict=True), 1)
-        }
         branch = [0]
         # With no token, the text may yet end before it gets here, so `publish` is the one to complain.
         while (token := self._sample(predictions[branch[-1]])) >= 0:
@@ -73,9 +67,9 @@ class SequenceState(PromptState):
             if self.options.logprobs is not None:
                 logprobs = log_softmax(predictions[branch[-1]].values)
                 self._logprobs.append(Logprob.from_row(logprobs, token, self.options.logprobs))
-            if (branch[-1], token) not in children:
+            if (branch[-1], token) not in draft.children:
                 return branch
-            branch.append(children[branch[-1], token])
+            branch.append(draft.children[branch[-1], token])
         return branch[:-1]
 
     def rollback(self, length: int) -> list[int]:
@@ -108,9 +102,9 @@ class SequenceState(PromptState):
         values, ids = logits
         if ids is not None and len(ids) == 1:  # the engine has sampled it, or left no choice
             return ids.item() if math.isfinite(values.item()) else -1
-        return sample_token(self._params([]), values, ids)
+        return sample_token(self._params(()), values, ids)
 
-    def _params(self, path: list[int]) -> SamplingParams:
+    def _params(self, path: tuple[int, ...]) -> SamplingParams:
         """What decides the token after these draft tokens."""
         step = len(self.tokens) + len(path) - self._first_generated
         if self._processors is None:

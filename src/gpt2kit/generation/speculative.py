@@ -35,11 +35,12 @@ class _Verifier:
         """One pass, with drafts in the rows that cost it little."""
         free_rows = self.engine.free_rows
         spare = min(MOST_TOKENS, free_rows * 4 // 3 // len(sequences) - 1)
-        bigrams = self._trees.bigrams if self._trees else None
-        least_chance = _ROWS_COST / free_rows * len(sequences)
-        self.verify(
-            sequences, [sequence.look_up_draft(bigrams, spare, least_chance) for sequence in sequences]
-        )
+        drafts = [NO_DRAFT] * len(sequences)
+        if spare > 0:
+            bigrams = self._trees.bigrams if self._trees else None
+            least_chance = _ROWS_COST / free_rows * len(sequences)
+            drafts = [sequence.look_up_draft(bigrams, spare, least_chance) for sequence in sequences]
+        self.verify(sequences, drafts)
 
     def verify(self, sequences: list[SequenceState], drafts: list[DraftTree]) -> list[int]:
         """One pass, which adds a token or more to each sequence. Gives how much of each draft it accepted."""
@@ -120,7 +121,7 @@ class SpeculativeDecoder:
             sequence.rollback(start)[: sequence.room]
             for sequence, start in zip(sequences, starts, strict=True)
         ]
-        return [DraftTree(tokens, range(len(tokens))) for tokens in drafts]
+        return [DraftTree(tokens, list(range(len(tokens)))) for tokens in drafts]
 
     def _best_length(self, drafter: _Verifier, sequences: list[SequenceState]) -> int:
         """The draft length that gives most tokens for the time; 0 where drafting does not pay."""
@@ -137,7 +138,7 @@ class SpeculativeDecoder:
         return best
 
     def _costs(self, drafter: _Verifier, sequences: list[SequenceState], length: int) -> tuple[float, float]:
-        """The time to draft so many tokens for each sequence, and to verify them, in readings of the weights."""
+        """The time to draft `length` tokens a sequence, and to verify them, in readings of the weights."""
         count = len(sequences)
         caches = sum(self.engine.cache_bytes(s.cache.length + 1) for s in sequences) / self._weight_bytes
         per_token = _PRIOR_DRAFT_COST * _pass_cost(count, drafter.engine.free_rows) + caches / 2

@@ -164,10 +164,19 @@ def _weigh(span: Span, row: int, scores: Pointer, factor: np.float32) -> np.floa
 
 
 @kernel
+def _task(op: Attention, spans: Address, n_spans: int, task: int) -> tuple[Span, int]:
+    """A task's sequence and head. They go in the order of memory, unless the sequences are long.
+
+    Then they go head by head, so that a prefix that they share is read from memory only once.
+    """
+    if read_span(spans, n_spans // 2).start < 2 * PAGE:
+        return read_span(spans, task // op.heads), task % op.heads
+    return read_span(spans, task % n_spans), task // n_spans
+
+
+@kernel
 def attend(op: Attention, spans: Address, n_spans: int, task: int, scratch: Address) -> None:
-    # Tasks go head by head, so that a prefix that sequences share is read from memory only once.
-    index, number = task % n_spans, task // n_spans
-    span = read_span(spans, index)
+    span, number = _task(op, spans, n_spans, task)
     positions = padded(span.start + span.rows)
     scores = Rows(scratch, 4 * (positions + LANES))
     sums = Rows(row_at(scores, _QUERY_ROWS), 4 * PANEL)
@@ -179,10 +188,10 @@ def attend(op: Attention, spans: Address, n_spans: int, task: int, scratch: Addr
     _append(op, span, queries, head)
 
     # What to prefetch while reading page p: page p + lead of `later`.
-    following = read_span(spans, (task + 1) % n_spans)
+    following, its_number = _task(op, spans, n_spans, (task + 1) % (n_spans * op.heads))
     later, lead, last = head, 1, positions // PAGE - 1
     if span.start < _SHORT_CACHE and following.pages:
-        later = _head_of(op, following, (task + 1) // n_spans, 0)
+        later = _head_of(op, following, its_number, 0)
         lead, last = 0, following.start // PAGE
 
     skipped = span.rows - span.outputs if op.outputs_only else 0

@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 from gpt2kit.kernels.compiler import kernel
 from gpt2kit.kernels.intrinsics import Address, Pointer, floats, ints
 from gpt2kit.kernels.softmax import exponentiate
-from gpt2kit.kernels.top_k import largest, threshold
+from gpt2kit.kernels.top_k import largest
 
 SUCCESSORS = 48  # kept for each token
 TEMPERATURE = 0.8  # of the stored probabilities
 ENTRY = np.dtype([("ids", np.int32, SUCCESSORS), ("probabilities", np.float32, SUCCESSORS)])
 _ENTRY_BYTES = ENTRY.itemsize
 _NEW_SHARE = 0.5  # how much the latest prediction counts against all earlier ones
+_LEAST_PROBABILITY = 0.003  # a rarer token is never drafted
 
 
 def empty_table(vocabulary: int) -> NDArray:
@@ -38,9 +39,8 @@ def recycle(table: Address, token: int, logits: Pointer, ids: Pointer, count: in
     for place in range(SUCCESSORS):
         probabilities[place] *= 1 - share
     total = exponentiate(logits, count, largest(logits, count), np.float32(1 / TEMPERATURE), scratch)
-    floor = threshold(logits, count, SUCCESSORS)
     for i in range(count):
-        if logits[i] >= floor:
+        if scratch[i] > _LEAST_PROBABILITY * total:
             _add(known, probabilities, ids[i], share * scratch[i] / total)
 
 

@@ -48,11 +48,21 @@ _SEARCH = np.dtype(
 )
 
 
-class DraftTree(NamedTuple):
-    """Draft tokens. Each parent comes before its children, and the likeliest branch comes first."""
+class DraftTree:
+    """Draft tokens. Node 0 is the end of the text, and node `i + 1` is `tokens[i]`.
 
-    tokens: Sequence[int]
-    parents: Sequence[int]  # each token's: its place in `tokens` plus one, or 0 for the end of the text
+    `parents` has an earlier node for each token. The likeliest branch comes first.
+    """
+
+    def __init__(self, tokens: list[int], parents: list[int]) -> None:
+        self.tokens = tokens
+        self.parents = parents
+        self.has_branches = parents != list(range(len(parents)))
+        self.paths: list[tuple[int, ...]] = [()]  # for each node, the draft tokens that lead to it
+        self.children: dict[tuple[int, int], int] = {}  # from a node and a token, the next node
+        for token, parent in zip(tokens, parents, strict=True):
+            self.children[parent, token] = len(self.paths)
+            self.paths.append((*self.paths[parent], token))
 
 
 class Limits(NamedTuple):

@@ -79,6 +79,19 @@ def edit_logits(edits: Edits, logits: Pointer, vocabulary: int) -> None:
 
 
 @kernel
+def edit_listed_logits(
+    edits: Edits, logits: Pointer, ids: Pointer, count: int, vocabulary: int, whole_row: Pointer
+) -> None:
+    """The same for a shortlist. Edits go by token, so its logits visit a whole row and come back."""
+    if edits.n_penalised or edits.n_biases:
+        for i in range(count):
+            whole_row[ids[i]] = logits[i]
+        edit_logits(edits, whole_row, vocabulary)
+        for i in range(count):
+            logits[i] = whole_row[ids[i]]
+
+
+@kernel
 def _gumbel_max(
     candidates: _Candidates, key: int, floor: float, weigh_all: bool, places: Pointer
 ) -> tuple[int, float]:

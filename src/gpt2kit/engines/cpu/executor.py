@@ -11,7 +11,7 @@ from gpt2kit.kernels.isa import LANES
 from gpt2kit.kernels.norm import ROWS_PER_TASK, Norm, norm
 from gpt2kit.kernels.quantize import Activations
 from gpt2kit.kernels.records import Rows, ceil_div, reader, row_at
-from gpt2kit.kernels.sampling import Params, edit_logits, sample
+from gpt2kit.kernels.sampling import Params, edit_listed_logits, edit_logits, sample
 from gpt2kit.kernels.softmax import LogSoftmax, log_softmax
 from gpt2kit.kernels.thread_pool import parallel_for
 from gpt2kit.kernels.top_k import shortlist
@@ -112,14 +112,8 @@ def _predict(op: Predict, vocabulary: int, row: int, scratch: Address) -> None:
         count = shortlist(logits, vocabulary, request.shortlist, ids, floats(scratch))
     if op.rescoring.address:
         linear.listed_columns(op.x, row, op.rescoring, ids, count, logits)
-        # The new logits need their edits too, which go by token: so they visit a whole row and come back.
-        whole_row = floats(scratch)
-        for i in range(count):
-            whole_row[ids[i]] = logits[i]
-        edit_logits(request.params.edits, whole_row, vocabulary)
-        for i in range(count):
-            logits[i] = whole_row[ids[i]]
-    if request.shortlist and op.bigrams:
+        edit_listed_logits(request.params.edits, logits, ids, count, vocabulary, floats(scratch))
+    if request.shortlist:
         recycle(op.bigrams, request.token, logits, ids, count, floats(scratch))
     longs(op.counts)[row] = count
     if request.samples:

@@ -91,7 +91,9 @@ class PagedCache:
         """Make sure that the positions before `start` can be read, and those from there to `end` written."""
         while len(self._pages) * PAGE < end:
             self._put(len(self._pages), Page(self.pool, self._identity))
-        for index in range(start // PAGE, ceil_div(end, PAGE)) if start < end else ():
+        if start == end:
+            return
+        for index in range(start // PAGE, (end - 1) // PAGE + 1):
             page = self._pages[index]
             kept = max(0, start - index * PAGE)
             if page.writer is not self._identity or kept < page.shared:

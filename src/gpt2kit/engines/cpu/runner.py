@@ -111,11 +111,9 @@ class Runner:
         predictions: list[Logits] = []
         with self._lock:
             for group in self._passes(runs, self._model.body):
-                requests = list(_requests(group, vocabulary))
+                requests = list(self._requests(group, vocabulary))
                 for first in range(0, len(requests), HEAD_ROWS):
-                    predictions += self._predict(
-                        dict(enumerate(requests[first : first + HEAD_ROWS], first)), vocabulary
-                    )
+                    predictions += self._predict(first, requests[first : first + HEAD_ROWS], vocabulary)
         return predictions
 
     def score(
@@ -202,36 +200,36 @@ class Runner:
             paged.half_copy.length = min(paged.half_copy.length, paged.length)
         return _Place(paged.length, paged.table_address, originals=0, copied=0)
 
-    def _predict(self, requests: dict[int, Request], vocabulary: int) -> list[Logits]:
-        """Which head a row gets depends on that row's request alone, never on the rows beside it."""
-        whole, rough = {}, {}
-        for pick, request in requests.items():
-            if 0 < request.shortlist <= self._rough_top_k:
-                # So many of the 4-bit head's best tokens hold the true best.
-                rough[pick] = Request(
-                    request.token, 32 + 6 * request.shortlist, request.samples, request.params
-                )
-            else:
-                whole[pick] = request
-        predictions = self._answer(self._model.predict, whole, vocabulary) if whole else {}
-        if rough:
-            predictions |= self._answer(self._model.predict_roughly, rough, vocabulary)
-        return [predictions[pick] for pick in requests]
+    def _requests(self, runs: Sequence[Run], vocabulary: int) -> Iterator[tuple[Program, Request]]:
+        """Which head a row gets depends on that row's run alone, never on the rows beside it."""
+        for run in runs:
+            program = self._model.predict
+            shortlist = run.top_k if 0 < run.top_k < vocabulary else 0
+            if 0 < shortlist <= self._rough_top_k:
+                program = self._model.predict_roughly
+                shortlist = 32 + 6 * shortlist  # so many of the 4-bit head's best tokens hold the true best
+            for output, token in enumerate(run.tokens[len(run.tokens) - run.outputs :]):
+                samples = output < len(run.sampling)
+                params = as_record(run.sampling[output]) if samples else _NO_PARAMS
+                yield program, Request(token, shortlist, samples, params)
 
-    def _answer(self, program: Program, requests: dict[int, Request], vocabulary: int) -> dict[int, Logits]:
+    def _predict(self, first: int, requests: list[tuple[Program, Request]], vocabulary: int) -> list[Logits]:
+        """Run the head on the body's outputs from `first` on."""
         model = self._model
-        model.requests[: len(requests)] = list(requests.values())
-        self._run_head(program, list(requests), vocabulary)
-        sampled = model.sampled[: len(requests), None].copy()
         predictions = {}
-        for row, (pick, request) in enumerate(requests.items()):
-            if request.samples:
-                predictions[pick] = Logits(_CERTAIN, sampled[row])
-            else:
-                count = model.counts[row]
-                ids = model.ids.array[row, :count].copy() if request.shortlist else None
-                predictions[pick] = Logits(model.logits.array[row, :count].copy(), ids)
-        return predictions
+        for program in {program for program, _ in requests}:
+            chosen = {first + i: request for i, (its, request) in enumerate(requests) if its is program}
+            model.requests[: len(chosen)] = list(chosen.values())
+            self._run_head(program, list(chosen), vocabulary)
+            sampled = model.sampled[: len(chosen), None].copy()
+            for row, (pick, request) in enumerate(chosen.items()):
+                if request.samples:
+                    predictions[pick] = Logits(_CERTAIN, sampled[row])
+                else:
+                    count = model.counts[row]
+                    ids = model.ids.array[row, :count].copy() if request.shortlist else None
+                    predictions[pick] = Logits(model.logits.array[row, :count].copy(), ids)
+        return [predictions[first + i] for i in range(len(requests))]
 
     def _run_head(self, program: Program, picks: Sequence[int], vocabulary: int) -> None:
         self._model.picks[: len(picks)] = picks
@@ -265,17 +263,6 @@ class HalfCacheDraft(Runner):
         if copied < original.length:
             original.reserve(original.length, original.length)
         return _Place(original.length, copy.table_address, original.table_address, copied)
-
-
-def _requests(runs: Sequence[Run], vocabulary: int) -> Iterator[Request]:
-    for run in runs:
-        shortlist = run.top_k if 0 < run.top_k < vocabulary else 0
-        for output in range(run.outputs):
-            token = run.tokens[output - run.outputs]
-            if output < len(run.sampling):
-                yield Request(token, shortlist, True, as_record(run.sampling[output]))
-            else:
-                yield Request(token, shortlist, False, _NO_PARAMS)
 
 
 def _checked(cache: KVCache, shape: PageShape) -> PagedCache:
