@@ -12,7 +12,7 @@ import numpy as np
 
 from gpt2kit.kernels import simd
 from gpt2kit.kernels.compiler import kernel
-from gpt2kit.kernels.gemm import dense_panel, gemm
+from gpt2kit.kernels.gemm import dense_panel, gemm, prefetch_rows
 from gpt2kit.kernels.intrinsics import Address, Pointer, floats, longs, prefetch
 from gpt2kit.kernels.isa import LANES, PANEL
 from gpt2kit.kernels.microkernel import FLOAT16, LINE_BYTES, Panel
@@ -189,6 +189,10 @@ def attend(op: Attention, spans: Address, n_spans: int, task: int, scratch: Addr
 
     # What to prefetch while reading page p: page p + lead of `later`.
     following, its_number = _task(op, spans, n_spans, (task + 1) % (n_spans * op.heads))
+    for part in range(3):
+        offset = 4 * (part * op.heads + its_number) * op.head_dim
+        rows_ahead = rows_from(op.qkv, following.first_row, offset)
+        prefetch_rows(min(following.rows, _ROWS_AHEAD), rows_ahead, 4 * op.head_dim, False)
     later, lead, last = head, 1, positions // PAGE - 1
     if span.start < _SHORT_CACHE and following.pages:
         later = _head_of(op, following, its_number, 0)
@@ -201,6 +205,8 @@ def attend(op: Attention, spans: Address, n_spans: int, task: int, scratch: Addr
     for first in range(skipped, span.rows, _QUERY_ROWS):
         rows = min(_QUERY_ROWS, span.rows - first)
         seen = span.start + first + rows
+        results = rows_from(op.out, first_out + first, 4 * number * op.head_dim)
+        prefetch_rows(rows, results, 4 * op.head_dim, True)
         for page in range(ceil_div(seen, PAGE)):
             vectors = ceil_div(min(PAGE, seen - page * PAGE), LANES)
             keys = Panel(op.format, _keys(head, page), op.head_dim, key_line, head.half // 4, vectors)
@@ -222,7 +228,7 @@ def attend(op: Attention, spans: Address, n_spans: int, task: int, scratch: Addr
                 )
                 gemm(rows, rows_from(scores, 0, 4 * page * PAGE), values, sums, page > 0, ahead, Rows(0, 0))
             for i in range(rows):
-                out = floats(row_at(op.out, first_out + first + i)) + number * op.head_dim + column
+                out = floats(row_at(results, i)) + column
                 inverse = np.float32(1) / totals[i]
                 for j in range(min(PANEL, op.head_dim - column)):
                     out[j] = floats(row_at(sums, i))[j] * inverse

@@ -2,7 +2,7 @@
 
 from gpt2kit.kernels import simd
 from gpt2kit.kernels.compiler import kernel
-from gpt2kit.kernels.intrinsics import Address, Pointer, prefetch
+from gpt2kit.kernels.intrinsics import Address, Pointer, prefetch, prefetch_to_write
 from gpt2kit.kernels.isa import CACHE_LINE, LANES, PANEL, STREAMS, TILE_VECTORS
 from gpt2kit.kernels.microkernel import LINE_BYTES, PREFETCHES, TILE_ROWS, Panel, Prefetch, tile
 from gpt2kit.kernels.records import Rows, ceil_div, row_at, rows_from
@@ -16,6 +16,17 @@ def dot(x: Pointer, y: Pointer, count: int) -> float:
         even = simd.fma(simd.load(x + i), simd.load(y + i), even)
         odd = simd.fma(simd.load(x + i + LANES), simd.load(y + i + LANES), odd)
     return simd.lane_sum(even + odd)
+
+
+@kernel
+def prefetch_rows(count: int, rows: Rows, size: int, to_write: bool) -> None:
+    """Prefetch the first `size` bytes of some rows. Fetched one by one from another core, they are slow."""
+    for row in range(count):
+        for address in range(row_at(rows, row), row_at(rows, row) + size, CACHE_LINE):
+            if to_write:
+                prefetch_to_write(address)
+            else:
+                prefetch(address)
 
 
 @kernel
@@ -49,9 +60,7 @@ def gemm(
     for tiles_left in range(tiles, 0, -1):
         height = ceil_div(rows - first, tiles_left)
         if results.address:
-            for row in range(first, first + height):
-                for offset in range(0, 4 * PANEL, CACHE_LINE):
-                    prefetch(row_at(results, row) + offset)
+            prefetch_rows(height, rows_from(results, first, 0), 4 * PANEL, True)
         fetch = Prefetch(ahead, hop, span)
         tile(height, rows_from(x, first, 0), panel, rows_from(sums, first, 0), accumulate, fetch)
         first += height

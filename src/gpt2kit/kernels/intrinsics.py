@@ -78,3 +78,9 @@ def byte_pointer(b: Builder, address: Value) -> Value:
 def prefetch(b: Builder, address: Value) -> None:
     """Start reading a cache line from memory. It is only a hint, and harmless at any address."""
     call(b, "llvm.prefetch.p0", ir.VoidType(), byte_pointer(b, address), I32(0), I32(3), I32(1))
+
+
+@intrinsic(void(integer))
+def prefetch_to_write(b: Builder, address: Value) -> None:
+    """The same, and also take the line from any other core that holds it, as a write will have to."""
+    call(b, "llvm.prefetch.p0", ir.VoidType(), byte_pointer(b, address), I32(1), I32(3), I32(1))

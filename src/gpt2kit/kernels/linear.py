@@ -27,7 +27,7 @@ SCRATCH_BYTES = _BLOCK_ROWS * 4 * PANEL
 _FEW_ROWS = 36  # up to here, memory is as much the limit as arithmetic
 _SHORT_BLOCK = 64 if STREAMS == 1 else 96  # lines that stay in the L1 cache from one tile to the next
 _LONG_BLOCK = 768
-_PREFETCH_BYTES = 4096
+_PREFETCH_BYTES = 8192
 _COLUMNS_AHEAD = 12
 # An integer sum holds too much by these multiples of its row's and its column's `sums`.
 _BYTE_EXCESS = (WEIGHT_ZERO, ACTIVATION_ZERO)

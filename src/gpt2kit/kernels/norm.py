@@ -6,12 +6,12 @@ import numpy as np
 
 from gpt2kit.kernels import simd
 from gpt2kit.kernels.compiler import kernel
-from gpt2kit.kernels.gemm import dot
+from gpt2kit.kernels.gemm import dot, prefetch_rows
 from gpt2kit.kernels.intrinsics import Address, Pointer, floats, longs
 from gpt2kit.kernels.isa import LANES
-from gpt2kit.kernels.microkernel import FLOAT32
+from gpt2kit.kernels.microkernel import FLOAT32, INPUT_BYTES, LINE_INPUTS
 from gpt2kit.kernels.quantize import Activations, quantize_row
-from gpt2kit.kernels.records import Rows, padded, row_at
+from gpt2kit.kernels.records import Rows, padded, row_at, rows_from
 
 ROWS_PER_TASK = 2
 
@@ -46,8 +46,12 @@ def _moments(x: Pointer, width: int, epsilon: float) -> tuple[np.float32, np.flo
 def norm(op: Norm, task: int, rows: int, scratch: Address) -> None:
     """out = (x - mean) / sqrt(variance + epsilon) * gain + shift, over each row."""
     columns = padded(op.width)
+    out_bytes = columns // LINE_INPUTS[op.out.format] * INPUT_BYTES[op.out.format]
     for row in range(task * ROWS_PER_TASK, min(rows, (task + 1) * ROWS_PER_TASK)):
-        x = floats(row_at(op.x, longs(op.picks)[row] if op.picks else row))
+        source = rows_from(op.x, longs(op.picks)[row] if op.picks else row, 0)
+        prefetch_rows(1, source, 4 * columns, False)
+        prefetch_rows(1, rows_from(op.out.rows, row, 0), out_bytes, True)
+        x = floats(source.address)
         out = floats(row_at(op.out.rows, row) if op.out.format == FLOAT32 else scratch)
         mean, factor = _moments(x, op.width, op.epsilon) if op.normalises else (np.float32(0), np.float32(1))
         for j in range(0, columns, LANES):
