@@ -14,10 +14,17 @@ from transformers import GPT2Config, GPT2LMHeadModel
 TINY = {"n_embd": 48, "n_layer": 2, "n_head": 3, "n_positions": 64}
 
 
+def tiny_config(**config):
+    # The default attention of transformers 4 ignores the switches that scale it.
+    if any(name.startswith("scale_attn") for name in config):
+        config["attn_implementation"] = "eager"
+    return GPT2Config(**{**TINY, **config})
+
+
 def tiny_oracle(seed=0, **config):
     """Every weight is random, biases and norms too, so that one left out changes the logits."""
     torch.manual_seed(seed)
-    model = GPT2LMHeadModel(GPT2Config(**{**TINY, **config})).eval()
+    model = GPT2LMHeadModel(tiny_config(**config)).eval()
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             is_gain = ".ln_" in name and name.endswith("weight")

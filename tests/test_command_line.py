@@ -31,12 +31,12 @@ def test_a_repeated_option_is_refused(cli, arguments, named):
     [
         (["generate", "a", "--max-length=9"], "use --max-new-tokens, which does not count the prompt (see"),
         (["generate", "a", "--eos_token_id", "9"], "the model's own end tokens end the text; use --stop for"),
-        (["info", "--max-length", "9"], "--max-length (see --help)"),
     ],
 )
 def test_an_option_of_transformers_is_answered_with_ours(cli, arguments, advice):
     status, _, err = cli(*arguments)
     assert status == 2 and advice in err
+    assert advice not in cli("info", *arguments[2:])[2]
 
 
 def test_lists_and_flags_may_be_repeated_and_a_value_may_look_like_an_option(cli, tiny_folder):

@@ -18,7 +18,8 @@ from gpt2kit.inspection import inspect_last
 TEXT = "It costs $x^$,\n\n中 🦉"
 LONG = " ".join(["internationalization telecommunications WWW"] * 70)
 # Matplotlib only warns of a missing glyph or a layout that does not fit.
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+# Matplotlib 3.8 calls pyparsing by its old names, and the warning of that is a UserWarning too.
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore::DeprecationWarning")
 
 
 @pytest.fixture

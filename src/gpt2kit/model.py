@@ -73,7 +73,7 @@ class MultiHeadAttention(nn.Module):
         queries = self.split_heads(self.W_query(x))  # [batch, heads, time, head_dim]
         keys = self.split_heads(self.W_key(x))
         values = self.split_heads(self.W_value(x))
-        attend = self.attend_override or self.attend
+        attend = self.attend if self.attend_override is None else self.attend_override
         gathered = attend(queries, keys, values)  # [batch, heads, time, head_dim]
         return self.out_proj(gathered.transpose(1, 2).flatten(2))  # [batch, time, d_out]
 

@@ -234,8 +234,8 @@ def character_backend(ids: dict[str, int]) -> tokenizers.Tokenizer:
 def _ids_around_a_text(backend: tokenizers.Tokenizer) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """What the backend's post-processor puts before and after a text."""
     marker = 2**31  # no token's id
-    text = tokenizers.Encoding()
-    text.pad(1, pad_id=marker)
+    # Not Encoding.pad, which starts the library's threads, of which it then warns at every fork.
+    text = tokenizers.Tokenizer(tokenizers.models.WordLevel({"text": marker}, "text")).encode("text")
     ids = backend.post_process(text).ids
     position = ids.index(marker)
     return tuple(ids[:position]), tuple(ids[position + 1 :])

@@ -10,7 +10,7 @@ from checkpoints.foreign import as_linear_layers, logits, randomised
 from checkpoints.tokenizer_kinds import KINDS, SENTENCES, save_tokenizer, write_json
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from support import tiny_oracle
+from support import tiny_config, tiny_oracle
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -119,7 +119,7 @@ def test_classifiers(tokenizer_files, tmp_path_factory, config, layout, text, he
     tokenizer_folder, tokenizer, vocab_size = tokenizer_files
     config |= {"id2label": dict(enumerate("abc"[: head[0]])), "problem_type": head[1]}
     config |= {"vocab_size": vocab_size, "pad_token_id": tokenizer.pad_token_id}
-    model = randomised(GPT2ForSequenceClassification(GPT2Config(**SHAPE, **config)))
+    model = randomised(GPT2ForSequenceClassification(tiny_config(**SHAPE, **config)))
     folder = save(model, tokenizer_folder, layout, tmp_path_factory.mktemp("case"))
     scores = pipeline("text-classification", model, tokenizer=tokenizer, device="cpu")(
         text + ending, top_k=None

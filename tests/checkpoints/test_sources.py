@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from checkpoints.foreign import assert_same_logits
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download, hf_hub_url
 from peft import LoraConfig, get_peft_model
 from support import tiny_oracle
 
@@ -64,7 +64,9 @@ def point_at(monkeypatch, tmp_path):
         address = f"http://127.0.0.1:{port}"
         monkeypatch.setattr(constants, "ENDPOINT", address)
         template = address + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        for module in (constants, file_download):  # older releases read their own copy
+            monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
+        assert hf_hub_url("someone/tiny", "config.json").startswith(address)
 
     return point
 

@@ -80,7 +80,7 @@ def test_the_tokenizer_is_gpt2s_or_the_users(path):
     torch.save(book_model().state_dict(), path)
     with pytest.raises(ValueError, match="pass tokenizer"):
         open_checkpoint(path, n_heads=3).load_tokenizer()
-    assert open_checkpoint(path, n_heads=3, tokenizer="gpt2").tokenizer.eos_id == 50256
+    assert open_checkpoint(path, n_heads=3, tokenizer="gpt2").tokenizer.encode("Fine.") == [34389, 13]
 
 
 @pytest.mark.parametrize("bias", [False, True])

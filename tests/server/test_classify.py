@@ -36,8 +36,10 @@ def test_labels_and_probabilities_are_those_of_transformers(server, classifier_f
 def test_scores_follow_the_problem_type(serve, tmp_path, lm, problem_type, count, squash):
     settings = {"num_labels": count, "problem_type": problem_type}
     oracle = GPT2ForSequenceClassification.from_pretrained(save_tiny_model(tmp_path), **settings).eval()
-    oracle.save_pretrained(tmp_path)
-    server = serve(gpt2kit.load_classifier(tmp_path, engine="numba", threads=1))
+    oracle.save_pretrained(tmp_path / "classifier")  # not over the file that its weights are mapped from
+    server = serve(
+        gpt2kit.load_classifier(tmp_path / "classifier", tokenizer=tmp_path, engine="numba", threads=1)
+    )
     (entry,) = server.http.post("/v1/classify", json={"input": "You won"}).json()["data"]
     expected = squash(oracle(torch.tensor([lm.tokenizer.encode("You won")])).logits[0])
     assert list(entry["probabilities"].values()) == pytest.approx(expected.tolist(), abs=1e-4)

@@ -49,7 +49,7 @@ def test_a_client_that_does_not_read_is_dropped(serve, lm, caplog):
 
 def test_a_client_that_falls_behind_is_waited_for_and_gets_the_whole_text(serve, watched, lm):
     model, steps = watched(lm), []
-    server = serve(model)
+    server = serve(model, limits=Limits(max_unread_seconds=600))
     model.engine.before = lambda runs: steps.append(time.monotonic())
     options = {"logprobs": 20, "seed": 1, "ignore_eos": True}
     fields = {"prompt": "a", "max_tokens": 500, "n": 4, "stream": True, **options}

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import subprocess
@@ -193,19 +194,24 @@ def refuse(*_, **__):
 filelock.FileLock = refuse  # every write to the cache takes one
 sys.stderr = sys.stdout
 sys.stdout.isatty = lambda: True  # a terminal is told of the work that a first run does
-print(gpt2kit.load(sys.argv[1], "int8").generate("Hello", 9).tokens)
+lm = gpt2kit.load(sys.argv[1], "int8")
+lm.generate("Hello", 9)
+print(lm.logits([1, 2, 3])[-1, :50].tolist())
 """
 
 
 def test_a_warmed_cache_moves_and_serves_read_only(tiny_folder, tmp_path):
-    tokens = gpt2kit.load(tiny_folder, "int8").generate("Hello", 9).tokens
+    lm = gpt2kit.load(tiny_folder, "int8")
+    lm.generate("Hello", 9)
+    logits = lm.logits([1, 2, 3])[-1, :50].tolist()
     shutil.copytree(cache_folder() / "kernels", tmp_path / "built" / "kernels", ignore=STAGING_FOLDERS)
     warm = "import sys, gpt2kit; gpt2kit.load(sys.argv[1], 'int8').generate('Hello', 9)"
     run_python("-c", warm, tiny_folder, GPT2KIT_CACHE=tmp_path / "built")
     moved = (tmp_path / "built").rename(tmp_path / "moved")
-    assert run_python("-c", READ_ONLY, tiny_folder, GPT2KIT_CACHE=moved).splitlines() == [str(tokens)]
+    assert run_python("-c", READ_ONLY, tiny_folder, GPT2KIT_CACHE=moved).splitlines() == [str(logits)]
 
     # Another processor needs its own kernels, but not its own weights.
     other = run_python("-c", READ_ONLY, tiny_folder, GPT2KIT_CACHE=moved, NUMBA_CPU_NAME="generic")
     assert "compiling" in other and "preparing" not in other
-    assert other.splitlines()[-1] == str(tokens)
+    # It may round activations differently, by no more than int8 does.
+    assert json.loads(other.splitlines()[-1]) == pytest.approx(logits, abs=0.1)
