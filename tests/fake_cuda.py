@@ -1,6 +1,7 @@
 """What it takes to run on torch's fake CUDA tensors, inside `FakeTensorMode`, on a build without CUDA."""
 
 import numpy as np
+import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
@@ -8,6 +9,11 @@ from torch.overrides import TorchFunctionMode
 CUDA = "cuda:0"
 # Without CUDA in the build, these fail before they reach a fake tensor. Real ones take CPU arguments too.
 NEED_THE_DRIVER = {"__getitem__", "__setitem__", "copy_", "contiguous"}
+
+needs_fake_cuda = pytest.mark.skipif(
+    bool(torch.version.cuda) and torch.__version__ < "2.13" and not torch.cuda.is_available(),
+    reason="an older CUDA build of torch calls the driver even for fake tensors",
+)
 
 
 class MadeUpValues(TorchFunctionMode):

@@ -7,11 +7,17 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
+import transformers
 from huggingface_hub import hf_hub_download
 from transformers import GPT2Config, GPT2LMHeadModel
 
 TINY = {"n_embd": 48, "n_layer": 2, "n_head": 3, "n_positions": 64}
+
+# The oldest huggingface_hub and tokenizers that gpt2kit takes can stand only beside transformers 4.
+IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
+needs_transformers_5 = pytest.mark.skipif(IS_TRANSFORMERS_4, reason="needs transformers 5")
 
 
 def tiny_config(**config):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from checkpoints.foreign import TOKENS, as_linear_layers, assert_same_logits, logits, randomised
 from safetensors.torch import save_file, save_model
-from support import tiny_oracle
+from support import needs_transformers_5, tiny_oracle
 from transformers import GPT2DoubleHeadsModel, GPT2ForSequenceClassification, GPT2LMHeadModel
 
 import gpt2kit
@@ -35,7 +35,10 @@ def replace_weights(folder, state):
         {"activation_function": "gelu_fast"},
         {"layer_norm_epsilon": 0.1},
         {"tie_word_embeddings": False},
-        {"scale_attn_by_inverse_layer_idx": True, "reorder_and_upcast_attn": True},
+        pytest.param(
+            {"scale_attn_by_inverse_layer_idx": True, "reorder_and_upcast_attn": True},
+            marks=needs_transformers_5,
+        ),
         {"scale_attn_weights": False},
     ],
     ids=str,

@@ -10,7 +10,7 @@ from checkpoints.foreign import as_linear_layers, logits, randomised
 from checkpoints.tokenizer_kinds import KINDS, SENTENCES, save_tokenizer, write_json
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from support import tiny_config, tiny_oracle
+from support import IS_TRANSFORMERS_4, tiny_config, tiny_oracle
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -117,6 +117,8 @@ HEADS = [
 )
 def test_classifiers(tokenizer_files, tmp_path_factory, config, layout, text, head, ending):
     tokenizer_folder, tokenizer, vocab_size = tokenizer_files
+    if IS_TRANSFORMERS_4 and type(tokenizer).__name__ == "PreTrainedTokenizerFast":
+        pytest.skip("transformers 4 gives this tokenizer token types, and 5 does not")
     config |= {"id2label": dict(enumerate("abc"[: head[0]])), "problem_type": head[1]}
     config |= {"vocab_size": vocab_size, "pad_token_id": tokenizer.pad_token_id}
     model = randomised(GPT2ForSequenceClassification(tiny_config(**SHAPE, **config)))

@@ -36,16 +36,17 @@ class Hub(BaseHTTPRequestHandler):
             error = "GatedRepo" if repository == "/someone/gated" else "RepoNotFound"
         content = b"" if error else path.read_bytes()
         is_broken = self.command == "GET" and name == server.broken
-        self.send_response({None: 200, "GatedRepo": 403}.get(error, 404))
+        start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").removesuffix("-"))
+        self.send_response({None: 206 if start else 200, "GatedRepo": 403}.get(error, 404))
         if error:
             self.send_header("X-Error-Code", error)
         self.send_header("X-Repo-Commit", commit)
         self.send_header("ETag", hashlib.sha256(content).hexdigest())
         if not is_broken:
-            self.send_header("Content-Length", str(len(content)))
+            self.send_header("Content-Length", str(len(content) - start))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(content[:100] if is_broken else content)
+            self.wfile.write(content[:100] if is_broken else content[start:])
 
     do_HEAD = do_GET = answer
 
@@ -172,10 +173,15 @@ def test_a_model_that_transformers_cached_as_gpt2(hub, oracle, tmp_path):
     assert hub.requests == []
 
 
-def test_offline_mode_is_named(hub, monkeypatch):
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    with pytest.raises(gpt2kit.Error, match="not cached and offline mode is on"):
-        open_checkpoint("someone/tiny")
+def test_offline_mode_is_named(hub, tmp_path):
+    settings = os.environ | {
+        "HF_ENDPOINT": constants.ENDPOINT,
+        "HF_HOME": str(tmp_path),
+        "HF_HUB_OFFLINE": "1",
+    }
+    command = [sys.executable, "-m", "gpt2kit", "info", "someone/tiny"]
+    error = subprocess.run(command, env=settings, capture_output=True, text=True).stderr
+    assert "not cached and offline mode is on" in error
     assert hub.requests == []
 
 

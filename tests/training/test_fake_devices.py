@@ -8,7 +8,7 @@ from importlib import import_module
 import numpy as np
 import pytest
 import torch
-from fake_cuda import CUDA, MadeUpValues
+from fake_cuda import CUDA, MadeUpValues, needs_fake_cuda
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import gpt2kit
@@ -44,6 +44,7 @@ def test_a_whole_step_keeps_its_tensors_on_the_device(task, monkeypatch):
             trainer.objective.model.final_norm.scale + torch.ones(16)
 
 
+@needs_fake_cuda
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 @pytest.mark.parametrize("task", RUNS)
 def test_a_step_but_for_autograd_runs_on_cuda(task, precision, monkeypatch):

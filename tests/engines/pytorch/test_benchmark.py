@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import needs_transformers_5
 
 from gpt2kit.engines.pytorch.cuda_graphs import DecodeGraphs
 from gpt2kit.training import hardware
@@ -28,6 +29,7 @@ def benchmark(monkeypatch, capsys):
     return run
 
 
+@needs_transformers_5
 @pytest.mark.filterwarnings("ignore:`past_key_values`")
 def test_it_checks_every_step_and_fills_every_table(benchmark, monkeypatch):
     monkeypatch.setattr(hardware, "has_bfloat16", lambda _: True)  # emulated, where the processor lacks it

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from fake_cuda import CUDA, MadeUpValues
+from fake_cuda import CUDA, MadeUpValues, needs_fake_cuda
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from gpt2kit import LanguageModel, textbook
@@ -16,6 +16,8 @@ from gpt2kit.engines.pytorch import TorchEngine, cuda_graphs
 from gpt2kit.engines.pytorch import engine as engine_module
 from gpt2kit.engines.pytorch.live_module import LiveModuleEngine
 from gpt2kit.modules import build_model
+
+pytestmark = needs_fake_cuda
 
 
 def move(module, target):
