@@ -24,8 +24,13 @@ pytest: .venv/installed-for-tests
 	$(BIN)/python $(PYTEST)
 
 # Other platforms, outside `make test`: docs/platforms.md says what they need.
-test-lowest test-newest test-windows:
+test-lowest test-newest:
 	.ci/platform $(@:test-%=%) $(PYTEST)
+
+# These two tests start torchrun, which crashes Wine itself.
+test-windows:
+	.ci/platform windows $(PYTEST) --deselect tests/training/test_nothing_lost.py::test_the_process_group \
+		--deselect tests/training/test_nothing_lost.py::test_two_processes_under_torchrun
 
 test-arm:
 	.ci/platform arm $(PYTEST) $(ARM_TESTS)

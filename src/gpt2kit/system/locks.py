@@ -35,7 +35,7 @@ def hold_across_fork(lock: RLock) -> None:
         _locks.add(lock)
 
 
-class fork_safe_cached_property(functools.cached_property[T]):
+class fork_safe_cached_property(functools.cached_property[T]):  # noqa: TID251
     """A `cached_property` that no other thread is computing at a fork.
 
     A child would hang on the lock that Python 3.11's own holds, or on that of a module half imported.
