@@ -1,6 +1,6 @@
 """What it takes to load, check and inspect a live module of GPT-2 124M.
 
-python benchmarks/live_modules.py
+python -m benchmarks.live_modules
 """
 
 import statistics
@@ -11,6 +11,22 @@ from gpt2kit.inspection import inspect_last
 from gpt2kit.modules import checkpoint_of, read_module
 
 ROUNDS = 5
+
+
+def generation_share(model):
+    """A module's speed beside a file's, over each 125 of its first thousand tokens."""
+    live, stored = gpt2kit.load(model), gpt2kit.load("124M")
+    stored.generate("A file's draft model is ready at once", 40)
+    seconds = {live: [], stored: []}
+    for seed in range(8):
+        for lm, spent in seconds.items():
+            start = time.perf_counter()
+            lm.generate(
+                f"In {1900 + 7 * seed}, they", 125, temperature=0.8, top_k=50, ignore_eos=True, seed=seed
+            )
+            spent.append(time.perf_counter() - start)
+    shares = ", ".join(f"{b / a:.0%}" for a, b in zip(seconds[live], seconds[stored], strict=True))
+    print(f"share of a file's speed: {shares}; in all {sum(seconds[stored]) / sum(seconds[live]):.0%}")
 
 
 def main():
@@ -33,6 +49,7 @@ def main():
             call()
             seconds.append(time.perf_counter() - start)
         print(f"{name:32} {seconds[0]:6.2f} {statistics.median(seconds):6.2f}")
+    generation_share(model)
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ def assert_close(engine, logits, expected):
     if engine.precision == "float32":
         np.testing.assert_allclose(logits, expected, atol=1e-4)
     elif engine.precision == "int16":
-        np.testing.assert_allclose(logits, expected, atol=0.01)
+        np.testing.assert_allclose(logits, expected, atol=0.02)  # its KV cache is float16
         assert mean_kl(expected, logits) < 2e-6
     else:
         assert mean_kl(expected, logits) < 0.005

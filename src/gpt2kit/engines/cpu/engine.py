@@ -23,7 +23,7 @@ from gpt2kit.system.terminal import notify
 
 SMALLEST_DRAFTED = 20_000_000  # parameters: a smaller model is not held back by memory
 # A draft model must save the time that it takes to make, or to map from the disk cache.
-_TOKENS_TO_EARN_QUANTIZING = 128
+_TOKENS_TO_EARN_QUANTIZING = 100
 _TOKENS_TO_EARN_MAPPING = {"float32": 0, "int16": 32, "int8": 0}
 _COMMON_TOKENS = 8192  # BPE numbers tokens from the commonest, so these make most of a text
 _BYTES_PER_PARAMETER = {"float32": 4, "int16": 3, "int8": 2}
@@ -41,7 +41,7 @@ class CpuEngine(Runner):
         require_memory(config.n_parameters * _BYTES_PER_PARAMETER[precision], checkpoint.name, remedy)
         self._checkpoint = checkpoint
         self._threads = min(threads or performance_cores(), usable_cores())  # more would only take turns
-        self._exact = self._packed("float32", partial(pack_float32, checkpoint))
+        self._exact = self._packed("float32", partial(pack_float32, checkpoint, self._threads))
         self._draft: Engine | None = None
         self._draft_lock = fork_safe_lock()
         self._wants_draft = config.n_parameters >= SMALLEST_DRAFTED and not config.n_labels

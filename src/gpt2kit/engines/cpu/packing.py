@@ -5,7 +5,7 @@ the gain and shift are those of the layer norm before it, if there is one.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,14 +23,20 @@ FINAL_NORM = ("final_norm.scale", "final_norm.shift")
 FLOAT32_EVERYWHERE = ("tok_emb.weight", "pos_emb.weight", *FINAL_NORM)  # in every precision
 
 
-def pack_float32(checkpoint: Checkpoint) -> NamedArrays:
+def pack_float32(checkpoint: Checkpoint, threads: int) -> NamedArrays:
     """Every array that the float32 engine reads, aligned, and padded with zeros to whole panels."""
-    for name, array in _unpadded(checkpoint):
-        if not np.isfinite([array.min(), array.max()]).all():
-            raise CheckpointError(
-                f"{checkpoint.name} has NaN or infinite weights (in {name}): use another copy"
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(threads) as pool:  # NumPy copies without the interpreter's lock
+        for name, array in _unpadded(checkpoint):
+            if not np.isfinite([array.min(), array.max()]).all():
+                raise CheckpointError(
+                    f"{checkpoint.name} has NaN or infinite weights (in {name}): use another copy"
+                )
+            yield (
+                name,
+                _in_panels(array, pool.map, threads) if name.endswith(".weights") else padded_rows(array),
             )
-        yield name, _in_panels(array) if name.endswith(".weights") else padded_rows(array)
 
 
 def padded_rows(array: NDArray) -> Floats:
@@ -41,13 +47,17 @@ def padded_rows(array: NDArray) -> Floats:
     return copy
 
 
-def _in_panels(matrix: Floats) -> Floats:
+def _in_panels(matrix: Floats, parallel_map: Callable[..., Iterator], threads: int) -> Floats:
     """[outputs, inputs] as [outputs / 64, inputs, 64]."""
     outputs, inputs = matrix.shape
     panels = aligned_zeros(padded(outputs) * padded(inputs), np.float32).reshape(-1, padded(inputs), PANEL)
-    for first, panel in zip(range(0, outputs, PANEL), panels, strict=True):
-        columns = matrix[first : first + PANEL]
-        panel[:inputs, : len(columns)] = columns.T
+
+    def fill(numbers: NDArray) -> None:
+        for number in numbers:
+            columns = matrix[number * PANEL : (number + 1) * PANEL]
+            panels[number, :inputs, : len(columns)] = columns.T
+
+    list(parallel_map(fill, np.array_split(np.arange(len(panels)), threads)))
     return panels
 
 
