@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support import tiny_oracle
 
 import gpt2kit
-from gpt2kit.engines.prefix_cache import PrefixCache, pack
+from gpt2kit.engines.prefix_cache import Owner, PrefixCache, pack
 from gpt2kit.engines.protocol import Run
 from gpt2kit.engines.shared_scoring import score_shared
 from gpt2kit.generation.options import Options
@@ -40,7 +40,7 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module", params=["float32", "int8"])
+@pytest.fixture(scope="module", params=["float32", "int16", "int8"])
 def sharing_and_plain(request, folder, load_with_draft):
     plain = gpt2kit.load(folder, request.param, draft=False, prefix_cache=False)
     return load_with_draft(folder, request.param), plain
@@ -117,6 +117,18 @@ def test_a_stream_that_was_left_unfinished_has_shared_its_prompt(fresh, watch):
     calls = watch(fresh.engine)
     fresh.generate(STEM[:150], 1)
     assert calls == [[1]]
+
+
+def test_requests_that_arrive_together_share_whole_blocks_and_only_with_their_client(fresh):
+    scheduler = fresh.scheduler()
+    requests = [fresh.request([STEM[:150]], Options(1, num_return_sequences=2)) for _ in range(3)]
+    for number, (client, request) in enumerate(zip("aab", requests, strict=True)):
+        request.owner = Owner(client, number)
+        scheduler.add(request)
+    assert scheduler.step() == [requests[0].outputs[0], requests[2].outputs[0]]
+    finish(scheduler)
+    assert [request.outputs[0].cached_tokens for request in requests] == [0, 127, 0]
+    assert requests[2].outputs[1].cached_tokens == 149
 
 
 def test_threads_share_one_prefix_cache(sharing_and_plain):

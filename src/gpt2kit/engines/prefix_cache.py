@@ -7,7 +7,7 @@ one goes first, and the others wait a step to find its prefix here.
 
 from array import array
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from gpt2kit.system.locks import fork_safe_lock
 
 MAX_BYTES = 256 * 2**20  # or one full window, if that is more
 MIN_SHARED = 8  # tokens; fewer are computed as quickly as they are forked
+BLOCK_TOKENS = 32  # far too many to guess at once, and quick to compute again
 TOKEN_BYTES = array("i").itemsize
 _START_BYTES = MIN_SHARED * TOKEN_BYTES
 
@@ -31,6 +32,27 @@ def common_prefix_length(first: bytes, second: bytes) -> int:
     count = min(len(first), len(second)) // TOKEN_BYTES
     differences = np.flatnonzero(np.frombuffer(first, "i", count) != np.frombuffer(second, "i", count))
     return int(differences[0]) if len(differences) else count
+
+
+class Owner(NamedTuple):
+    """Whose a text is, on a server. An answer's speed shows how much of its prompt was cached.
+
+    So clients share nothing. One client may yet be several people, such as the users of one machine, so its
+    requests share only whole blocks: none can read another's text by guessing a token at a time.
+    """
+
+    client: Hashable = None
+    request: Hashable = None
+
+    def reusable_length(self, text: bytes, other: "Owner", other_text: bytes) -> int:
+        """How many tokens of its own `text` it may take from another's."""
+        if self.client != other.client:
+            return 0
+        length = common_prefix_length(text, other_text)
+        return length if self.request == other.request else length - length % BLOCK_TOKENS
+
+
+LIBRARY = Owner()  # of every call from Python, so these share all that they can
 
 
 class Match(NamedTuple):
@@ -53,8 +75,8 @@ class PrefixCache:
         self._window_bytes = engine.cache_bytes(engine.config.context_length)
         self.max_bytes = max(MAX_BYTES, self._window_bytes)
         self._has_seen_sharing = False
-        self._recent_starts: deque[bytes] = deque(maxlen=256)  # of stored texts, forgotten ones too
-        self._entries: OrderedDict[tuple[bytes, int | None], Match] = OrderedDict()  # oldest first
+        self._recent_starts: deque[tuple[Hashable, bytes]] = deque(maxlen=256)  # of forgotten texts too
+        self._entries: OrderedDict[tuple[bytes, int | None, Owner], Match] = OrderedDict()  # oldest first
         self._lock = fork_safe_lock()
 
     def clear(self) -> None:
@@ -63,17 +85,17 @@ class PrefixCache:
             self._entries.clear()
             self._recent_starts.clear()
 
-    def match(self, text: bytes, top: int | None = None) -> Match:
+    def match(self, text: bytes, top: int | None = None, owner: Owner = LIBRARY) -> Match:
         """The longest cached prefix of a packed text. With `top`, of those stored with such logprobs."""
         start = text[:_START_BYTES]
         best, best_key = Match(), None
         with self._lock:
-            self._has_seen_sharing = self._has_seen_sharing or start in self._recent_starts
+            self._has_seen_sharing = self._has_seen_sharing or (owner.client, start) in self._recent_starts
             for key, entry in self._entries.items():
-                stored, stored_top = key
+                stored, stored_top, stored_owner = key
                 if not stored.startswith(start) or top not in (None, stored_top):
                     continue
-                length = common_prefix_length(stored, text)
+                length = owner.reusable_length(text, stored_owner, stored)
                 if top is not None:
                     length = min(length, len(entry.logprobs) + 1)
                 if length >= max(MIN_SHARED, best.length):
@@ -82,11 +104,16 @@ class PrefixCache:
                 self._entries.move_to_end(best_key)
         return best
 
-    def should_wait(self, prefix: bytes, match: Match, running: Iterable[bytes]) -> bool:
+    def should_wait(
+        self, prefix: bytes, match: Match, running: Iterable[tuple[bytes, Owner]], owner: Owner = LIBRARY
+    ) -> bool:
         """Whether one of the `running` texts is about to compute usefully more of `prefix` than its match."""
-        size = match.length * TOKEN_BYTES + _START_BYTES
-        wanted = prefix[:size]
-        if len(wanted) < size or not any(text.startswith(wanted) for text in running):
+        useful = match.length + MIN_SHARED
+        wanted = prefix[: useful * TOKEN_BYTES]
+        alike = ((text, other) for text, other in running if text.startswith(wanted))
+        if len(wanted) < useful * TOKEN_BYTES or not any(
+            owner.reusable_length(prefix, other, text) >= useful for text, other in alike
+        ):
             return False
         self._has_seen_sharing = True
         return True
@@ -98,7 +125,12 @@ class PrefixCache:
         return self.engine.fork(match.cache, length, capacity)
 
     def store(
-        self, text: bytes, cache: KVCache, top: int | None = None, logprobs: Sequence[Any] = ()
+        self,
+        text: bytes,
+        cache: KVCache,
+        top: int | None = None,
+        logprobs: Sequence[Any] = (),
+        owner: Owner = LIBRARY,
     ) -> None:
         """Keeps a fork of `cache`, which holds the packed `text`, and forgets the oldest texts to make room.
 
@@ -110,11 +142,12 @@ class PrefixCache:
             return
         entry = Match(length, self.engine.fork(cache, length, length), logprobs)
         with self._lock:
-            for stored, stored_top in list(self._entries):
-                if stored_top == top and text.startswith(stored):  # the new text has all of this one
-                    del self._entries[stored, top]
-            self._entries[text, top] = entry
-            self._recent_starts.append(text[:_START_BYTES])
+            for key in list(self._entries):
+                stored, stored_top, stored_owner = key
+                if text.startswith(stored) and stored_top == top and stored_owner.client == owner.client:
+                    del self._entries[key]  # the new text has all of this one
+            self._entries[text, top, owner] = entry
+            self._recent_starts.append((owner.client, text[:_START_BYTES]))
             limit = self.max_bytes if self._has_seen_sharing else self._window_bytes
             # Pages that two texts share are counted for both, so the true size is never more.
             size = sum(self.engine.cache_bytes(kept.length) for kept in self._entries.values())

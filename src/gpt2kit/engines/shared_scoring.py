@@ -11,7 +11,15 @@ from itertools import pairwise
 
 import numpy as np
 
-from gpt2kit.engines.prefix_cache import MIN_SHARED, TOKEN_BYTES, PrefixCache, common_prefix_length, pack
+from gpt2kit.engines.prefix_cache import (
+    LIBRARY,
+    MIN_SHARED,
+    TOKEN_BYTES,
+    Owner,
+    PrefixCache,
+    common_prefix_length,
+    pack,
+)
 from gpt2kit.engines.protocol import Floats, Run, Scores
 
 # A call with this few runs may be one of a loop over the same context, so its contexts are kept even if
@@ -96,7 +104,7 @@ def _take_batch(prefix_cache: PrefixCache, pending: deque[_Item]) -> list[tuple[
     A batch takes no more memory than the prefix cache, so what it keeps is still there for the next.
     """
     batch: list[tuple[_Item, Run, bool]] = []
-    kept_texts: list[bytes] = []
+    kept_texts: list[tuple[bytes, Owner]] = []
     waiting = []
     size = 0
     while pending and size < prefix_cache.max_bytes:
@@ -116,6 +124,6 @@ def _take_batch(prefix_cache: PrefixCache, pending: deque[_Item]) -> list[tuple[
             cache = prefix_cache.fork(match, match.length, len(item.tokens))
         batch.append((item, Run(cache, item.tokens[match.length :], item.outputs), is_kept))
         if is_kept:
-            kept_texts.append(item.text)
+            kept_texts.append((item.text, LIBRARY))
     pending.extendleft(reversed(waiting))
     return batch

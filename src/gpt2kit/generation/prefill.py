@@ -56,7 +56,9 @@ class PromptState:
         return self.tokens[self.window_start :].tobytes()
 
     def find_prefix(self, prefix_cache: PrefixCache) -> Match:
-        return prefix_cache.match(self.packed(), self._top if self.needs_scoring else None)
+        return prefix_cache.match(
+            self.packed(), self._top if self.needs_scoring else None, self.request.owner
+        )
 
     def start(self, prefix_cache: PrefixCache, match: Match) -> None:
         # The last token of the match is run again, because what it predicts is not in the KV cache.
@@ -91,7 +93,7 @@ class PromptState:
         """Offers what has been computed so far to other prompts."""
         text = self.tokens[self.window_start : self.window_start + self.cache.length].tobytes()
         top = None if self.window_start else self._top  # the logprobs belong to the first window
-        prefix_cache.store(text, self.cache, top, tuple(self._prompt_logprobs))
+        prefix_cache.store(text, self.cache, top, tuple(self._prompt_logprobs), self.request.owner)
 
     def stop(self, prefix_cache: PrefixCache) -> None:
         """Gives up the KV cache."""

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Iterable
 
 from gpt2kit.checkpoints import Checkpoint
+from gpt2kit.engines.prefix_cache import LIBRARY
 from gpt2kit.errors import ArgumentError, Error
 from gpt2kit.generation.completion import Completion
 from gpt2kit.generation.logprobs import Logprob
@@ -28,6 +29,7 @@ class Request:
 
     Attributes:
         outputs: `options.n_sequences` for each prompt, in order.
+        owner: Decides what it may take from the prefix cache. A server sets it.
     """
 
     def __init__(
@@ -40,6 +42,7 @@ class Request:
         dropped_turns: int = 0,
     ) -> None:
         self.options = options
+        self.owner = LIBRARY
         self.score_prompt = score_prompt
         self.strip_start = strip_start
         self.dropped_turns = dropped_turns

@@ -8,7 +8,7 @@ again what the prefix cache has not kept. None of this changes a text.
 from collections import deque
 from dataclasses import dataclass, field
 
-from gpt2kit.engines.prefix_cache import PrefixCache
+from gpt2kit.engines.prefix_cache import Owner, PrefixCache
 from gpt2kit.engines.protocol import Engine
 from gpt2kit.generation.beam_search import BeamSearch
 from gpt2kit.generation.choices import ChoiceSearch
@@ -136,15 +136,15 @@ class Scheduler:
         """Gives those that have a KV cache now. The others wait for an earlier one to run their prefix."""
         if all(state.is_started for state in admitted):
             return admitted
-        prefilling: list[bytes] = []
+        prefilling: list[tuple[bytes, Owner]] = []
         for state in admitted:
             if not state.is_started:
                 match = state.find_prefix(self._prefix_cache)
-                if self._prefix_cache.should_wait(state.packed(), match, prefilling):
+                if self._prefix_cache.should_wait(state.packed(), match, prefilling, state.request.owner):
                     continue
                 state.start(self._prefix_cache, match)
             if state.unread > 1:
-                prefilling.append(state.packed())
+                prefilling.append((state.packed(), state.request.owner))
         return [state for state in admitted if state.is_started]
 
     def _prefill(self, states: list[PromptState], is_decoding: bool) -> list[PromptState]:

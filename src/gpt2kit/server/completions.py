@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from gpt2kit.engines.prefix_cache import Owner
 from gpt2kit.engines.protocol import check_tokens
 from gpt2kit.generation.options import Options
 from gpt2kit.generation.request import Request
@@ -75,6 +76,8 @@ class GenerationEndpoints:
         param = width if getattr(body, width) > 1 else "prompt"
         with self._admission.admit(count, f"the number of prompts times {width}", param):
             request, answer = await asyncio.to_thread(prepare, body.options(self._limits.max_tokens))
+            client = (responder.client_address, body.user, body.prompt_cache_key)
+            request.owner = Owner(client, request=object())
             with self._thread.running(request, body.stream) as stream:
                 if body.stream:
                     async for deltas in stream:

@@ -121,6 +121,7 @@ class GenerationBody(Body, _SamplingFields):
     stream_options: StreamOptions | None = Field(
         None, description='an object such as {"include_usage": true}'
     )
+    prompt_cache_key: str = _string()  # with `user`, it tells clients apart in the prefix cache
 
     # gpt2kit's own
     max_new_tokens: int | None = _integer(None, 0)
@@ -205,7 +206,6 @@ class ChatBody(GenerationBody):
     top_logprobs: int = _integer(0, 0, 20)
     # These change no answer.
     metadata: dict[str, str] = Field({}, description="an object of strings")
-    prompt_cache_key: str = _string()
     safety_identifier: str = _string()
 
     def _own_options(self) -> dict[str, Any]:

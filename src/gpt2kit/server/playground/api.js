@@ -3,6 +3,9 @@
 // The key stays in memory: it is never stored with the rest of the state.
 let key = "";
 
+// Nobody can guess this, so the server's prefix cache keeps this page's texts from everyone else.
+const prompt_cache_key = crypto.getRandomValues(new Uint32Array(4)).join();
+
 export function useKey(value) {
   key = value.trim();
 }
@@ -96,7 +99,8 @@ function chatTokens({ logprobs }) {
 
 // The tokens of a prompt, each with its probability after those before it.
 export async function score(request, signal) {
-  const body = { ...request, max_tokens: 0, echo: true, logprobs: ALTERNATIVES, return_token_ids: true };
+  const scoring = { max_tokens: 0, echo: true, logprobs: ALTERNATIVES };
+  const body = { ...request, ...scoring, prompt_cache_key, return_token_ids: true };
   return completionTokens((await json("v1/completions", body, signal)).choices[0]);
 }
 
@@ -104,7 +108,7 @@ export async function score(request, signal) {
 export async function* generate(request, signal) {
   const isChat = "messages" in request;
   const logprobs = isChat ? { logprobs: true, top_logprobs: ALTERNATIVES } : { logprobs: ALTERNATIVES };
-  const body = { ...request, ...logprobs, return_token_ids: true, stream: true };
+  const body = { ...request, ...logprobs, prompt_cache_key, return_token_ids: true, stream: true };
   const response = await call(isChat ? "v1/chat/completions" : "v1/completions", body, signal);
   for await (const events of serverSentEvents(response)) {
     const choices = events.filter((event) => !event.error).map((event) => event.choices[0]);
