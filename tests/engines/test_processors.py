@@ -4,6 +4,7 @@ import re
 import sys
 
 import pytest
+from llvmlite import binding
 from support import run_python
 
 from gpt2kit.kernels.isa import FEATURES, IS_X86
@@ -49,6 +50,8 @@ print(*gemm.inspect_asm().values())
     ("processor", "features"), [("skylake", _AVX2), ("znver4", [*PROCESSORS["avx512"], "avx512vnni"])]
 )
 def test_tiles_keep_their_sums_in_registers(processor, features):
+    if processor == "znver4" and binding.llvm_version_info < (16,):
+        pytest.skip("this LLVM does not know that processor")
     flags = ",".join(f"+{feature}" for feature in features)
     assembly = run_python("-c", COMPILE_TILES, NUMBA_CPU_NAME=processor, NUMBA_CPU_FEATURES=flags)
     loops = [body for _, body in re.findall(r"(LBB\w+):\n((?:\t.*\n)+?)\tj\w+\t\.?\1\n", assembly)]

@@ -11,7 +11,7 @@ from gpt2kit.engines.protocol import Engine, Logits, Run, SamplingParams
 from gpt2kit.generation.logprobs import Logprob, log_softmax
 from gpt2kit.generation.prefill import PromptState
 from gpt2kit.generation.request import Output
-from gpt2kit.kernels.draft_tree import DraftTree, Limits, draft_tree
+from gpt2kit.kernels.draft_tree import DraftTree, TreeLimits, draft_tree
 from gpt2kit.kernels.sampling import sample_token
 
 NO_DRAFT = DraftTree([], [])
@@ -41,7 +41,7 @@ class SequenceState(PromptState):
 
     def look_up_draft(self, bigrams: NDArray | None, most: int, least_chance: float) -> DraftTree:
         """Draft tokens from the text so far, and from a `TreeEngine`'s table. Without it, one branch."""
-        limits = Limits(self.request.vocabulary, min(most, self.room), least_chance, bigrams is not None)
+        limits = TreeLimits(self.request.vocabulary, min(most, self.room), least_chance, bigrams is not None)
         if limits.tokens <= 0:
             return NO_DRAFT
         step = len(self.tokens) - self._first_generated

@@ -1,29 +1,25 @@
 """Causal attention over a paged KV cache. A task is one head of one sequence.
 
-    out[rows, head_dim] = softmax(queries[rows, head_dim] @ keys[seen, head_dim].T / sqrt(head_dim)) @ values
-
-A page holds 64 positions of every layer and head. Each head's part is made of panels, so that GEMM serves
-for both products: keys as [4][head_dim][16 positions], then values as [head_dim / 64][64 positions][64].
+out[rows, head_dim] = softmax(queries[rows, head_dim] @ keys[seen, head_dim].T / sqrt(head_dim)) @ values
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from gpt2kit.kernels import simd
+from gpt2kit.kernels import kv_pages, simd
 from gpt2kit.kernels.compiler import kernel
-from gpt2kit.kernels.gemm import dense_panel, gemm, prefetch_rows
-from gpt2kit.kernels.intrinsics import Address, Pointer, floats, longs, prefetch
+from gpt2kit.kernels.gemm import gemm, prefetch_rows
+from gpt2kit.kernels.intrinsics import Address, Pointer, floats, longs
 from gpt2kit.kernels.isa import LANES, PANEL
-from gpt2kit.kernels.microkernel import FLOAT16, LINE_BYTES, Panel
+from gpt2kit.kernels.kv_pages import PAGE, HeadCache
+from gpt2kit.kernels.microkernel import FLOAT32
 from gpt2kit.kernels.records import Rows, ceil_div, padded, reader, row_at, rows_from
 from gpt2kit.kernels.softmax import exponentiate
 from gpt2kit.kernels.top_k import largest
 
-PAGE = PANEL  # positions
 _QUERY_ROWS = 12  # attended together
 _ROWS_AHEAD = 6  # one head's share of the rows lies too far apart for the processor to prefetch it unasked
-_LARGEST_HALF = 65504.0
 _SHORT_CACHE = 256  # positions: over too soon to prefetch just ahead, so the next task's is prefetched
 
 
@@ -54,78 +50,88 @@ class Attention(NamedTuple):
     out: Rows  # [rows, heads, head_dim]
 
 
-class _Head(NamedTuple):
-    """Where one head's keys and values lie."""
+class _Ahead(NamedTuple):
+    """What to prefetch while reading a page: the page `lead` further on in `head`, up to its `last`."""
 
-    pages: Address
-    offset: int  # within each page. Without `pages`, the address of them all, one page after another
-    half: int  # the bytes of one page's keys, or of its values
+    head: HeadCache
+    lead: int
+    last: int
 
 
 def scratch_bytes(positions: int, head_dim: int) -> int:
     """Room for a few rows' scores and sums, and one head's keys and values for a span that has no pages."""
-    return 4 * (
-        _QUERY_ROWS * (padded(positions) + PANEL + 2 * LANES) + 2 * padded(positions) * padded(head_dim)
-    )
+    scores_and_sums = _QUERY_ROWS * (padded(positions) + PANEL + 2 * LANES)
+    return 4 * (scores_and_sums + 2 * padded(positions) * padded(head_dim))
 
 
 @kernel
-def _head_of(op: Attention, span: Span, head: int, scratch: Address) -> _Head:
-    half = padded(op.head_dim) * LINE_BYTES[op.format]
-    return _Head(span.pages, (op.layer * op.heads + head) * 2 * half if span.pages else scratch, half)
-
-
-@kernel
-def _keys(head: _Head, page: int) -> Address:
-    return head.offset + (longs(head.pages)[page] if head.pages else page * 2 * head.half)
-
-
-@kernel
-def _store(format: int, address: Address, stride: int, x: Pointer) -> None:
-    """Put 16 values in the cache, `stride` bytes apart."""
-    if format == FLOAT16:
-        simd.store_halves(
-            address, stride, simd.minimum(_LARGEST_HALF, simd.maximum(-_LARGEST_HALF, simd.load(x)))
-        )
-    elif stride == 4:
-        simd.store(floats(address), simd.load(x))
-    else:
-        for lane in range(LANES):
-            floats(address + lane * stride)[0] = x[lane]
-
-
-@kernel
-def _update_copy(span: Span, head: _Head) -> None:
-    """Bring a float16 copy up to date with its float32 original, 16 positions at a time."""
-    original = _Head(span.originals, 2 * head.offset, 2 * head.half)
-    for block in range(span.copied // LANES, ceil_div(span.start, LANES)):
-        page, quarter = divmod(block, PAGE // LANES)
-        keys = quarter * head.half // 4
-        for offset in range(keys, keys + head.half // 4, 2 * LANES):
-            _store(FLOAT16, _keys(head, page) + offset, 2, floats(_keys(original, page) + 2 * offset))
-        size = LANES * LINE_BYTES[FLOAT16]
-        for values in range(head.half + quarter * size, 2 * head.half, 4 * size):
-            for offset in range(values, values + size, 2 * LANES):
-                _store(FLOAT16, _keys(head, page) + offset, 2, floats(_keys(original, page) + 2 * offset))
-
-
-@kernel
-def _append(op: Attention, span: Span, queries: Rows, head: _Head) -> None:
-    """Add the span's keys and values to the cache."""
+def attend(op: Attention, spans: Address, n_spans: int, task: int, scratch: Address) -> None:
+    """Add the span's keys and values to the cache, and then attend, a few rows at a time."""
+    span, number = _task(op, spans, n_spans, task)
+    scores = Rows(scratch, 4 * (padded(span.start + span.rows) + LANES))
+    sums = Rows(row_at(scores, _QUERY_ROWS), 4 * PANEL)
+    totals = floats(row_at(sums, _QUERY_ROWS))
+    head = _head_cache(op, op.format, span.pages, number, row_at(sums, _QUERY_ROWS) + 4 * LANES)
+    if span.originals and span.copied < span.start:
+        original = _head_cache(op, FLOAT32, span.originals, number, 0)
+        kv_pages.copy_as_float16(head, original, span.copied, span.start)
+    queries = _queries(op, span, number)
     width = op.heads * op.head_dim
-    item = LINE_BYTES[op.format] // PANEL
     for row in range(span.rows):
-        page, slot = divmod(span.start + row, PAGE)
-        key = floats(row_at(queries, row)) + width
-        key_at = _keys(head, page) + slot // LANES * head.half // 4 + slot % LANES * item
-        values = _keys(head, page) + head.half
-        for j in range(0, op.head_dim, LANES):
-            if row + _ROWS_AHEAD < span.rows:
-                for part in range(3):
-                    prefetch(row_at(queries, row + _ROWS_AHEAD) + 4 * (part * width + j))
-            _store(op.format, key_at + j * LANES * item, LANES * item, key + j)
-            value_at = values + ((j // PANEL * PAGE + slot) * PANEL + j % PANEL) * item
-            _store(op.format, value_at, item, key + width + j)
+        if row + _ROWS_AHEAD < span.rows:
+            _prefetch_qkv(op, rows_from(queries, row + _ROWS_AHEAD, 0), 1)
+        query = floats(row_at(queries, row))
+        kv_pages.append(head, span.start + row, query + width, query + 2 * width)
+
+    next_span, next_number = _task(op, spans, n_spans, (task + 1) % (n_spans * op.heads))
+    _prefetch_qkv(op, _queries(op, next_span, next_number), min(next_span.rows, _ROWS_AHEAD))
+    ahead = _Ahead(head, 1, (span.start + span.rows - 1) // PAGE)
+    if span.start < _SHORT_CACHE and next_span.pages:
+        ahead = _Ahead(
+            _head_cache(op, op.format, next_span.pages, next_number, 0), 0, next_span.start // PAGE
+        )
+
+    skipped = span.rows - span.outputs if op.outputs_only else 0
+    first_out = span.first_output - skipped if op.outputs_only else span.first_row
+    factor = np.float32(1 / np.sqrt(op.head_dim))
+    for first in range(skipped, span.rows, _QUERY_ROWS):
+        rows = min(_QUERY_ROWS, span.rows - first)
+        seen = span.start + first + rows
+        out = rows_from(op.out, first_out + first, 4 * number * op.head_dim)
+        prefetch_rows(rows, out, 4 * op.head_dim, True)
+        _times_keys(rows, rows_from(queries, first, 0), head, seen, ahead, scores)
+        for i in range(rows):
+            totals[i] = _masked_softmax(span, first + i, floats(row_at(scores, i)), factor)
+        for column in range(0, op.head_dim, PANEL):
+            _times_values(rows, scores, head, seen, column, ahead, sums)
+            for i in range(rows):
+                inverse = np.float32(1) / totals[i]
+                for j in range(min(PANEL, op.head_dim - column)):
+                    floats(row_at(out, i))[column + j] = floats(row_at(sums, i))[j] * inverse
+
+
+@kernel
+def _times_keys(rows: int, queries: Rows, head: HeadCache, seen: int, ahead: _Ahead, scores: Rows) -> None:
+    """scores[rows, seen] = queries @ keys.T"""
+    for page in range(ceil_div(seen, PAGE)):
+        later = kv_pages.values_at(head, 0, 0)
+        if page + ahead.lead <= ahead.last:
+            later = kv_pages.keys_at(ahead.head, page + ahead.lead)
+        keys = kv_pages.key_panel(head, page, seen)
+        gemm(rows, queries, keys, rows_from(scores, 0, 4 * page * PAGE), False, later, Rows(0, 0))
+
+
+@kernel
+def _times_values(
+    rows: int, weights: Rows, head: HeadCache, seen: int, column: int, ahead: _Ahead, sums: Rows
+) -> None:
+    """sums[rows, 64] = weights[rows, seen] @ values[seen, column : column + 64]"""
+    for page in range(ceil_div(seen, PAGE)):
+        later = kv_pages.values_at(head, 0, padded(head.head_dim))  # where the next head's keys start
+        if page + ahead.lead <= ahead.last:
+            later = kv_pages.values_at(ahead.head, page + ahead.lead, column)
+        values = kv_pages.value_panel(head, page, seen, column)
+        gemm(rows, rows_from(weights, 0, 4 * page * PAGE), values, sums, page > 0, later, Rows(0, 0))
 
 
 @kernel
@@ -138,7 +144,7 @@ def position_of(span: Span, row: int) -> int:
 
 
 @kernel
-def _weigh(span: Span, row: int, scores: Pointer, factor: np.float32) -> np.float32:
+def _masked_softmax(span: Span, row: int, scores: Pointer, factor: np.float32) -> np.float32:
     """Turn a row's scores into softmax's numerators, with 0 for what it may not see. Gives their sum.
 
     With tree attention, the ancestors' scores are first put side by side. So the sum is taken in the same
@@ -151,14 +157,17 @@ def _weigh(span: Span, row: int, scores: Pointer, factor: np.float32) -> np.floa
     if ancestors:
         packed = root
         for node in range(slot - root + 1):
-            scores[packed] = scores[root + node]
-            packed += ancestors >> node & 1
+            if ancestors & 1 << node:
+                scores[packed] = scores[root + node]
+                packed += 1
     total = exponentiate(scores, position + 1, largest(scores, position + 1), factor, scores)
     if ancestors:
         for node in range(slot - root, -1, -1):
-            is_visible = ancestors >> node & 1
-            scores[root + node] = scores[position] if is_visible else 0
-            position -= is_visible
+            if ancestors & 1 << node:
+                scores[root + node] = scores[position]
+                position -= 1
+            else:
+                scores[root + node] = 0
     simd.store(scores + slot + 1, simd.splat(0.0))  # the later rows' tokens are this one's future
     return total
 
@@ -175,60 +184,17 @@ def _task(op: Attention, spans: Address, n_spans: int, task: int) -> tuple[Span,
 
 
 @kernel
-def attend(op: Attention, spans: Address, n_spans: int, task: int, scratch: Address) -> None:
-    span, number = _task(op, spans, n_spans, task)
-    positions = padded(span.start + span.rows)
-    scores = Rows(scratch, 4 * (positions + LANES))
-    sums = Rows(row_at(scores, _QUERY_ROWS), 4 * PANEL)
-    totals = floats(row_at(sums, _QUERY_ROWS))
-    head = _head_of(op, span, number, row_at(sums, _QUERY_ROWS) + 4 * LANES)
-    queries = rows_from(op.qkv, span.first_row, 4 * number * op.head_dim)
-    if span.originals and span.copied < span.start:
-        _update_copy(span, head)
-    _append(op, span, queries, head)
+def _head_cache(op: Attention, format: int, pages: Address, number: int, scratch: Address) -> HeadCache:
+    offset = (op.layer * op.heads + number) * 2 * kv_pages.key_bytes(format, op.head_dim)
+    return HeadCache(format, op.head_dim, pages, offset if pages else scratch)
 
-    # What to prefetch while reading page p: page p + lead of `later`.
-    following, its_number = _task(op, spans, n_spans, (task + 1) % (n_spans * op.heads))
+
+@kernel
+def _queries(op: Attention, span: Span, number: int) -> Rows:
+    return rows_from(op.qkv, span.first_row, 4 * number * op.head_dim)
+
+
+@kernel
+def _prefetch_qkv(op: Attention, queries: Rows, rows: int) -> None:
     for part in range(3):
-        offset = 4 * (part * op.heads + its_number) * op.head_dim
-        rows_ahead = rows_from(op.qkv, following.first_row, offset)
-        prefetch_rows(min(following.rows, _ROWS_AHEAD), rows_ahead, 4 * op.head_dim, False)
-    later, lead, last = head, 1, positions // PAGE - 1
-    if span.start < _SHORT_CACHE and following.pages:
-        later = _head_of(op, following, its_number, 0)
-        lead, last = 0, following.start // PAGE
-
-    skipped = span.rows - span.outputs if op.outputs_only else 0
-    first_out = span.first_output - skipped if op.outputs_only else span.first_row
-    key_line = LINE_BYTES[op.format] * LANES // PANEL
-    factor = np.float32(1 / np.sqrt(op.head_dim))
-    for first in range(skipped, span.rows, _QUERY_ROWS):
-        rows = min(_QUERY_ROWS, span.rows - first)
-        seen = span.start + first + rows
-        results = rows_from(op.out, first_out + first, 4 * number * op.head_dim)
-        prefetch_rows(rows, results, 4 * op.head_dim, True)
-        for page in range(ceil_div(seen, PAGE)):
-            vectors = ceil_div(min(PAGE, seen - page * PAGE), LANES)
-            keys = Panel(op.format, _keys(head, page), op.head_dim, key_line, head.half // 4, vectors)
-            ahead = _keys(later, page + lead) if page + lead <= last else _keys(head, 0) + head.half
-            part = rows_from(scores, 0, 4 * page * PAGE)
-            gemm(rows, rows_from(queries, first, 0), keys, part, False, ahead, Rows(0, 0))
-
-        for i in range(rows):
-            totals[i] = _weigh(span, first + i, floats(row_at(scores, i)), factor)
-
-        for column in range(0, op.head_dim, PANEL):
-            offset = head.half + column * LINE_BYTES[op.format]
-            for page in range(ceil_div(seen, PAGE)):
-                values = dense_panel(op.format, _keys(head, page) + offset, min(PAGE, seen - page * PAGE))
-                ahead = (
-                    _keys(later, page + lead) + offset
-                    if page + lead <= last
-                    else _keys(head, 0) + 2 * head.half
-                )
-                gemm(rows, rows_from(scores, 0, 4 * page * PAGE), values, sums, page > 0, ahead, Rows(0, 0))
-            for i in range(rows):
-                out = floats(row_at(results, i)) + column
-                inverse = np.float32(1) / totals[i]
-                for j in range(min(PANEL, op.head_dim - column)):
-                    out[j] = floats(row_at(sums, i))[j] * inverse
+        prefetch_rows(rows, rows_from(queries, 0, 4 * part * op.heads * op.head_dim), 4 * op.head_dim, False)

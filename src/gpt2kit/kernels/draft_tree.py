@@ -65,7 +65,7 @@ class DraftTree:
             self.paths.append((*self.paths[parent], token))
 
 
-class Limits(NamedTuple):
+class TreeLimits(NamedTuple):
     vocabulary: int
     tokens: int  # at most MOST_TOKENS
     least_chance: float  # a token that is less likely to be accepted is not worth its row
@@ -118,7 +118,7 @@ def _to_chances(ids: NDArray, weights: NDArray, count: int, key: int, temperatur
 def _grow(search: NDArray, length: int, table: Address, temperature: float, *settings: Any) -> int:
     """A depth-first search, which fills in `tokens` and `parents`. Gives how many there are."""
     state = search[0]
-    limits = Limits(*settings)
+    limits = TreeLimits(*settings)
     size = depth = 0
     chance = 1.0  # of the node at the end of the path
     is_new = True
@@ -149,7 +149,7 @@ def _grow(search: NDArray, length: int, table: Address, temperature: float, *set
 
 
 def draft_tree(
-    text: Sequence[int], keys: Sequence[int], temperature: float, table: NDArray | None, limits: Limits
+    text: Sequence[int], keys: Sequence[int], temperature: float, table: NDArray | None, limits: TreeLimits
 ) -> DraftTree:
     """Draft tokens to follow a text.
 

@@ -18,14 +18,14 @@ ROWS_PER_TASK = 2
 
 class Norm(NamedTuple):
     x: Rows  # [rows, width], padded with zeros to whole panels
-    picks: Address  # int64: which rows of x to read, if not all in order
     width: int
-    normalises: bool  # if not, it only scales, shifts and quantizes
     epsilon: float
     gain: Address  # [width]
     shift: Address  # [width]
-    mean_column: Address  # [width], if it was taken out of the weights: out.offsets = out @ mean_column
     out: Activations  # [rows, width]
+    normalises: bool = True  # if not, it only scales, shifts and quantizes
+    picks: Address = 0  # int64: which rows of x to read, if not all in order
+    mean_column: Address = 0  # [width], if it was taken out of the weights: out.offsets = out @ mean_column
 
 
 @kernel

@@ -27,7 +27,7 @@ _NO_IDS = np.empty(0, np.int32)
 _per_thread = threading.local()
 
 
-class Edits(NamedTuple):
+class EditsRecord(NamedTuple):
     """`LogitEdits` as a record."""
 
     penalised: Address
@@ -38,7 +38,7 @@ class Edits(NamedTuple):
     n_biases: int
 
 
-class Params(NamedTuple):
+class SamplingRecord(NamedTuple):
     """`SamplingParams` as a record."""
 
     temperature: float
@@ -46,11 +46,11 @@ class Params(NamedTuple):
     top_p: float
     min_p: float
     key: int
-    edits: Edits
+    edits: EditsRecord
 
 
-NO_EDITS = Edits(0, 0, 1.0, 0, 0, 0)
-_read_params = reader(Params)
+NO_EDITS = EditsRecord(0, 0, 1.0, 0, 0, 0)
+_read_params = reader(SamplingRecord)
 
 
 class _Candidates(NamedTuple):
@@ -65,7 +65,7 @@ class _Candidates(NamedTuple):
 
 
 @kernel
-def edit_logits(edits: Edits, logits: Pointer, vocabulary: int) -> None:
+def edit_logits(edits: EditsRecord, logits: Pointer, vocabulary: int) -> None:
     """Apply the repetition penalty and then the biases to a whole row of logits."""
     penalty = np.float32(edits.penalty)
     for i in range(edits.n_penalised):
@@ -80,7 +80,7 @@ def edit_logits(edits: Edits, logits: Pointer, vocabulary: int) -> None:
 
 @kernel
 def edit_listed_logits(
-    edits: Edits, logits: Pointer, ids: Pointer, count: int, vocabulary: int, whole_row: Pointer
+    edits: EditsRecord, logits: Pointer, ids: Pointer, count: int, vocabulary: int, whole_row: Pointer
 ) -> None:
     """The same for a shortlist. Edits go by token, so its logits visit a whole row and come back."""
     if edits.n_penalised or edits.n_biases:
@@ -147,7 +147,7 @@ def _move_tokens(tokens: Pointer, places: Pointer, count: int, is_listed: bool) 
 
 @kernel
 def sample(
-    params: Params, values: Pointer, tokens: Pointer, is_listed: bool, count: int, scratch: int
+    params: SamplingRecord, values: Pointer, tokens: Pointer, is_listed: bool, count: int, scratch: int
 ) -> int:
     """The token, or -1 if the values are all banned or not numbers. The edits must have been made.
 
@@ -191,17 +191,17 @@ def sample(
     return tokens[winner] if is_listed else winner
 
 
-def as_record(params: SamplingParams) -> Params:
+def as_record(params: SamplingParams) -> SamplingRecord:
     """The record points into `params`, which must outlive it."""
     temperature, k, top_p, min_p, key, edits = params
     if edits is None:
-        return Params(temperature, k, top_p, min_p, key, NO_EDITS)
+        return SamplingRecord(temperature, k, top_p, min_p, key, NO_EDITS)
     penalised, penalty, ids, values = edits
     if len(ids) != len(values):
         raise ArgumentError("logit edits need one bias for each token id")
     biases = _address(ids, np.int32), _address(values, np.float32), len(ids)
-    record = Edits(_address(penalised, np.int32), len(penalised), penalty, *biases)
-    return Params(temperature, k, top_p, min_p, key, record)
+    record = EditsRecord(_address(penalised, np.int32), len(penalised), penalty, *biases)
+    return SamplingRecord(temperature, k, top_p, min_p, key, record)
 
 
 def _address(array: NDArray, dtype: type) -> Address:
@@ -240,7 +240,10 @@ def sample_token(
     """
     if getattr(_per_thread, "room", 0) < len(values):
         _per_thread.room = ceil_div(len(values), LANES) * LANES
-        _per_thread.arrays = np.zeros(1, dtype_of(Params)), aligned_zeros(4 * _per_thread.room, np.float32)
+        _per_thread.arrays = (
+            np.zeros(1, dtype_of(SamplingRecord)),
+            aligned_zeros(4 * _per_thread.room, np.float32),
+        )
         _per_thread.addresses = [array.ctypes.data for array in _per_thread.arrays]
     _per_thread.arrays[0][0] = as_record(params)
     record, memory = _per_thread.addresses

@@ -11,7 +11,7 @@ from gpt2kit.kernels.isa import LANES
 from gpt2kit.kernels.norm import ROWS_PER_TASK, Norm, norm
 from gpt2kit.kernels.quantize import Activations
 from gpt2kit.kernels.records import Rows, ceil_div, reader, row_at
-from gpt2kit.kernels.sampling import Params, edit_listed_logits, edit_logits, sample
+from gpt2kit.kernels.sampling import SamplingRecord, edit_listed_logits, edit_logits, sample
 from gpt2kit.kernels.softmax import LogSoftmax, log_softmax
 from gpt2kit.kernels.thread_pool import parallel_for
 from gpt2kit.kernels.top_k import shortlist
@@ -48,13 +48,13 @@ class Gather(NamedTuple):
     columns: int
 
 
-class Request(NamedTuple):
+class LogitsRequest(NamedTuple):
     """What is wanted of one row of logits."""
 
     token: int  # the one that the row follows
     shortlist: int  # how many of the highest to keep; 0 keeps all, in order
     samples: bool
-    params: Params
+    params: SamplingRecord
 
 
 class Predict(NamedTuple):
@@ -73,7 +73,7 @@ _EMBED, _NORM, _LINEAR, _ATTENTION, _GATHER, _PREDICT, _LOG_SOFTMAX = range(len(
 _embed_at, _norm_at, _linear_at, _attention_at, _gather_at, _predict_at, _log_softmax_at = map(
     reader, OPERATIONS
 )
-_pass_at, _step_at, _request_at = map(reader, (Pass, Step, Request))
+_pass_at, _step_at, _request_at = map(reader, (Pass, Step, LogitsRequest))
 
 
 @kernel

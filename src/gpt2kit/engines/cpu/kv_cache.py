@@ -1,4 +1,4 @@
-"""A paged KV cache: one sequence's keys and values. `kernels/attention.py` gives a page its layout.
+"""A paged KV cache: one sequence's keys and values. `kernels/kv_pages.py` gives a page its layout.
 
 Caches that begin alike share pages, with copy-on-write: a cache that would change what another reads
 first takes a copy of that page.
@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2kit.kernels.attention import PAGE
 from gpt2kit.kernels.isa import LANES, PANEL
+from gpt2kit.kernels.kv_pages import PAGE
 from gpt2kit.kernels.records import ceil_div
 from gpt2kit.system.memory import aligned_zeros, prefer_huge_pages
 

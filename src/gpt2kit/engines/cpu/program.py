@@ -86,7 +86,7 @@ class Transformer:
         self.current = np.zeros(1, dtype_of(executor.Pass))
         self.tokens = np.zeros(max_rows, np.int64)
         self.picks = np.zeros(HEAD_ROWS, np.int64)  # which of the body's outputs the head works on
-        self.requests = np.zeros(HEAD_ROWS, dtype_of(executor.Request))
+        self.requests = np.zeros(HEAD_ROWS, dtype_of(executor.LogitsRequest))
         self.logits = Buffer(HEAD_ROWS, config.n_outputs)
         self.ids = Buffer(HEAD_ROWS, config.n_outputs, np.int32)
         self.counts = np.zeros(HEAD_ROWS, np.int64)
@@ -103,14 +103,15 @@ class Transformer:
         """A program that leaves the outputs' states after `layer` blocks at the front of `x`."""
         operations = list(self._body(layer))
         if layer == self._config.n_layers:
-            scale, shift = (self._address(name) for name in FINAL_NORM)
-            out = Activations(FLOAT32, self.x.rows, 0, 0, 0)
-            norm = Norm(self.x.rows, 0, self.x.width, True, self._config.norm_eps, scale, shift, 0, out)
+            gain, shift = map(self._address, FINAL_NORM)
+            out = Activations(FLOAT32, self.x.rows, scales=0, sums=0, offsets=0)
+            norm = Norm(self.x.rows, self.x.width, self._config.norm_eps, gain, shift, out)
             operations.append(Operation(norm, outputs_only=True))
         return Program(operations, self.current)
 
     def _body(self, n_layers: int) -> Iterator[Operation]:
-        config, x = self._config, self.x
+        config = self._config
+        x = self.x
         tables = self._address("tok_emb.weight"), self._address("pos_emb.weight")
         gather = Operation(executor.Gather(x.rows, padded(config.emb_dim)))
         yield Operation(executor.Embed(address(self.tokens), *tables, padded(config.emb_dim), x.rows))
@@ -120,8 +121,16 @@ class Transformer:
             # Once the last block has its keys and values, only the rows that need a prediction matter.
             is_last = layer == n_layers - 1
             yield from self._linear(f"{layer}.qkv", x, self._qkv, linear.STORE)
-            cache = config.n_heads, config.head_dim, layer, self._cache_format
-            yield Operation(Attention(self._qkv.rows, *cache, is_last, self._attended.rows))
+            attention = Attention(
+                qkv=self._qkv.rows,
+                heads=config.n_heads,
+                head_dim=config.head_dim,
+                layer=layer,
+                format=self._cache_format,
+                outputs_only=is_last,
+                out=self._attended.rows,
+            )
+            yield Operation(attention)
             if is_last:
                 yield gather
             for operation in (
@@ -135,16 +144,22 @@ class Transformer:
         """A linear layer. Whatever reads the residual stream reads it through a layer norm."""
         has_norm = source is self.x
         ready = self._inputs[source.width] if has_norm or self._format != FLOAT32 else source
-        picks = address(self.picks) if name == HEAD else 0
         mean_column = self._address(f"{name}.mean_column")
         offsets = address(self._offsets) if mean_column else 0
         x = Activations(self._format, ready.rows, address(self._scales), address(self._sums), offsets)
         if ready is not source:
-            affine = self._address(f"{name}.gain"), self._address(f"{name}.shift")
-            epsilon = self._config.norm_eps
-            yield Operation(
-                Norm(source.rows, picks, source.width, has_norm, epsilon, *affine, mean_column, x)
+            norm = Norm(
+                x=source.rows,
+                width=source.width,
+                epsilon=self._config.norm_eps,
+                gain=self._address(f"{name}.gain"),
+                shift=self._address(f"{name}.shift"),
+                out=x,
+                normalises=has_norm,
+                picks=address(self.picks) if name == HEAD else 0,
+                mean_column=mean_column,
             )
+            yield Operation(norm)
         weights = self._matrix(name, self._format, source.width, out.width)
         yield Operation(linear.Linear(x, weights, epilogue, out.rows), reads=(name, ready))
 
@@ -159,9 +174,17 @@ class Transformer:
         return address(self._held[name]) if name in self._held else 0
 
     def _predict(self, rescoring: linear.Weights) -> Operation:
-        x = self.head[-1].arguments.x
-        results = address(self.bigrams), self.ids.rows, address(self.counts), address(self.sampled)
-        return Operation(executor.Predict(self.logits.rows, address(self.requests), x, rescoring, *results))
+        predict = executor.Predict(
+            logits=self.logits.rows,
+            requests=address(self.requests),
+            x=self.head[-1].arguments.x,
+            rescoring=rescoring,
+            bigrams=address(self.bigrams),
+            ids=self.ids.rows,
+            counts=address(self.counts),
+            tokens=address(self.sampled),
+        )
+        return Operation(predict)
 
     def _rough_head(self) -> Iterator[Operation]:
         """A 4-bit head shortlists the likely tokens for half the reading; the 8-bit one scores just those."""

@@ -7,18 +7,19 @@ import numpy as np
 
 from gpt2kit.config import GPTConfig
 from gpt2kit.engines import protocol
-from gpt2kit.engines.cpu.executor import Pass, Request, run_steps, run_task
+from gpt2kit.engines.cpu.executor import LogitsRequest, Pass, run_steps, run_task
 from gpt2kit.engines.cpu.kv_cache import PagedCache, PagePool, PageShape
 from gpt2kit.engines.cpu.program import HEAD_ROWS, Buffer, Operation, Program, Transformer, address
 from gpt2kit.engines.protocol import Engine, Floats, KVCache, Logits, Run, Scores
 from gpt2kit.errors import ArgumentError, check_integer
 from gpt2kit.kernels import attention, linear
-from gpt2kit.kernels.attention import PAGE, Span
+from gpt2kit.kernels.attention import Span
 from gpt2kit.kernels.compiler import task_function
 from gpt2kit.kernels.isa import PANEL, REGISTER_BITS
+from gpt2kit.kernels.kv_pages import PAGE
 from gpt2kit.kernels.microkernel import FLOAT32, INT8, INT16, LINE_BYTES
 from gpt2kit.kernels.records import Rows, ceil_div, dtype_of, padded
-from gpt2kit.kernels.sampling import NO_EDITS, Params, as_record
+from gpt2kit.kernels.sampling import NO_EDITS, SamplingRecord, as_record
 from gpt2kit.kernels.softmax import LogSoftmax
 from gpt2kit.kernels.thread_pool import shared_pool
 from gpt2kit.system.disk_cache import Arrays
@@ -29,7 +30,7 @@ FORMATS = {"float32": FLOAT32, "int16": INT16, "int8": INT8}
 PASS_ROWS = 1024  # tokens in one pass, or a whole window if that is longer
 _ROUGH_TOP_K = 64  # the 4-bit head is trusted to find at most this many best tokens
 _CERTAIN = np.broadcast_to(np.float32(0), 1)  # the logit of a token that has been sampled
-_NO_PARAMS = Params(0, 0, 0, 0, 0, NO_EDITS)
+_NO_PARAMS = SamplingRecord(0, 0, 0, 0, 0, NO_EDITS)
 
 
 class _Place(NamedTuple):
@@ -119,7 +120,8 @@ class Runner:
     def score(
         self, runs: Sequence[Run], targets: Sequence[int], top: int = 0, groups: Floats | None = None
     ) -> Scores:
-        model, vocabulary = self._model, self.config.n_outputs
+        model = self._model
+        vocabulary = self.config.n_outputs
         protocol.check_targets(runs, targets, self.config)
         check_integer("top", top, 0, vocabulary)
         n_groups = 0 if groups is None else len(groups)
@@ -132,11 +134,19 @@ class Runner:
             for group in self._passes(runs, self._model.body):
                 outputs = sum(run.outputs for run in group)
                 for first in range(0, outputs, HEAD_ROWS):
-                    out = Rows(address(results[done:]), results.strides[0])
-                    wanted = address(target_ids[done:]), members.rows, n_groups, top
-                    reduce = Operation(LogSoftmax(model.logits.rows, vocabulary, *wanted, out))
+                    reduce = LogSoftmax(
+                        logits=model.logits.rows,
+                        columns=vocabulary,
+                        targets=address(target_ids[done:]),
+                        groups=members.rows,
+                        n_groups=n_groups,
+                        top=top,
+                        out=Rows(address(results[done:]), results.strides[0]),
+                    )
                     picks = range(first, min(outputs, first + HEAD_ROWS))
-                    self._run_head(Program([*model.head, reduce], model.current), picks, vocabulary)
+                    self._run_head(
+                        Program([*model.head, Operation(reduce)], model.current), picks, vocabulary
+                    )
                     done += len(picks)
         group_logprobs, top_logprobs, top_ids = np.split(results[:, 2:], [n_groups, n_groups + top], axis=1)
         return Scores(results[:, 1], top_ids.view(np.int32), top_logprobs, group_logprobs, results[:, 0])
@@ -170,7 +180,8 @@ class Runner:
         for index, run in enumerate(runs):
             ancestors = self._ancestors_of(run, outputs) if run.parents else 0
             place = self._place(run.cache, len(run.tokens)) if run.cache else _NOWHERE
-            self._spans[index] = Span(len(tokens), len(run.tokens), outputs, run.outputs, ancestors, *place)
+            first_row = len(tokens)
+            self._spans[index] = Span(first_row, len(run.tokens), outputs, run.outputs, ancestors, *place)
             tokens.extend(run.tokens)
             outputs += run.outputs
         self._model.tokens[: len(tokens)] = tokens
@@ -200,7 +211,7 @@ class Runner:
             paged.half_copy.length = min(paged.half_copy.length, paged.length)
         return _Place(paged.length, paged.table_address, originals=0, copied=0)
 
-    def _requests(self, runs: Sequence[Run], vocabulary: int) -> Iterator[tuple[Program, Request]]:
+    def _requests(self, runs: Sequence[Run], vocabulary: int) -> Iterator[tuple[Program, LogitsRequest]]:
         """Which head a row gets depends on that row's run alone, never on the rows beside it."""
         for run in runs:
             program = self._model.predict
@@ -211,9 +222,11 @@ class Runner:
             for output, token in enumerate(run.tokens[len(run.tokens) - run.outputs :]):
                 samples = output < len(run.sampling)
                 params = as_record(run.sampling[output]) if samples else _NO_PARAMS
-                yield program, Request(token, shortlist, samples, params)
+                yield program, LogitsRequest(token, shortlist, samples, params)
 
-    def _predict(self, first: int, requests: list[tuple[Program, Request]], vocabulary: int) -> list[Logits]:
+    def _predict(
+        self, first: int, requests: list[tuple[Program, LogitsRequest]], vocabulary: int
+    ) -> list[Logits]:
         """Run the head on the body's outputs from `first` on."""
         model = self._model
         predictions = {}
