@@ -1,6 +1,7 @@
 import io
 import json
 import shutil
+import sys
 
 import pytest
 from transformers import AutoTokenizer
@@ -140,6 +141,26 @@ def test_bad_messages_are_named(lm, messages, named):
 def test_a_template_that_refuses_is_broken_or_leaves_the_sandbox(with_template, source, named):
     with pytest.raises(gpt2kit.Error, match=named):
         with_template(source).chat(conversation("refuse"))
+
+
+@pytest.mark.parametrize(
+    ("runaway", "named"),
+    [
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "did not finish"),
+        ("{{ 'a' * (messages | length * 10**7) }}", "wrote 10,000,000 characters"),
+        pytest.param(
+            "{{ 'a'.ljust(messages | length * 2**31) | length }}",
+            "MemoryError",
+            marks=pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits memory"),
+        ),
+    ],
+)
+def test_a_folders_template_has_limits_and_the_next_one_still_runs(lm, monkeypatch, runaway, named):
+    with monkeypatch.context() as patch, pytest.raises(gpt2kit.Error, match=named):
+        if named == "did not finish":
+            patch.setattr("gpt2kit.generation.sandbox_process.MAX_SECONDS", 0.2)
+        ChatTemplate(runaway, lm.tokenizer).render(conversation("Hi"))
+    assert ChatTemplate(DIALOGPT, lm.tokenizer).render(conversation("é🦉\n")) == "é🦉\n<|endoftext|>"
 
 
 def test_the_command_holds_a_conversation(cli, tiny_folder, lm, monkeypatch):

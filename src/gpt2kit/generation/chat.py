@@ -17,7 +17,8 @@ from gpt2kit.errors import ArgumentError
 from gpt2kit.generation.options import Options
 from gpt2kit.generation.prompts import clip_text
 from gpt2kit.generation.request import Request
-from gpt2kit.generation.sandbox import compile_template
+from gpt2kit.generation.sandbox import render
+from gpt2kit.generation.sandbox_process import render_with_limits
 from gpt2kit.tokenizer import Tokenizer
 
 Message = Mapping[str, str]  # {"role": "system", "user" or "assistant", "content": its text}
@@ -77,10 +78,14 @@ class ChatTemplate:
         source: A Jinja template, as transformers' `apply_chat_template` takes. It runs in Jinja's sandbox.
         tokenizer: The model's.
         stops: What ends a reply, beside what the template itself puts after one.
+        is_trusted: This module wrote it, so it needs no limits on its time and memory.
     """
 
-    def __init__(self, source: str, tokenizer: Tokenizer, stops: Sequence[str] = ()) -> None:
-        self._template = compile_template(source)
+    def __init__(
+        self, source: str, tokenizer: Tokenizer, stops: Sequence[str] = (), is_trusted: bool = False
+    ) -> None:
+        self._source = source
+        self._render = render if is_trusted else render_with_limits
         self._tokenizer = tokenizer
         self._stops = tuple(stops)
 
@@ -91,15 +96,13 @@ class ChatTemplate:
         if checkpoint.chat_template:
             return cls(checkpoint.chat_template, tokenizer)
         if checkpoint.template:
-            return cls(instruction_chat_template(checkpoint.template, tokenizer), tokenizer)
-        return cls(_transcript_template(tokenizer), tokenizer, _TRANSCRIPT_STOPS)
+            return cls(instruction_chat_template(checkpoint.template, tokenizer), tokenizer, is_trusted=True)
+        return cls(_transcript_template(tokenizer), tokenizer, _TRANSCRIPT_STOPS, is_trusted=True)
 
     def render(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> str:
         """The text of checked messages. With `add_generation_prompt`, it ends where a reply would start."""
-        variables = self._tokenizer.special_tokens
-        return self._template.render(
-            messages=messages, add_generation_prompt=add_generation_prompt, **variables
-        )
+        variables = {"messages": messages, "add_generation_prompt": add_generation_prompt}
+        return self._render(self._source, {**self._tokenizer.special_tokens, **variables})
 
     def encode_prompt(
         self, messages: Sequence[Message], window: int, room: int, truncate: bool = False

@@ -59,28 +59,18 @@ _ENVIRONMENT.globals["namespace"] = _Namespace
 _ENVIRONMENT.globals["dict"] = lambda *pairs, **named: dict(*pairs, **named)  # not the class itself
 _ENVIRONMENT.globals["raise_exception"] = _raise_exception
 _ENVIRONMENT.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
+_compile = lru_cache(maxsize=8)(_ENVIRONMENT.from_string)
 
 
-class Template:
-    """A compiled template, whose faults are `CheckpointError`s."""
-
-    def __init__(self, source: str) -> None:
-        try:
-            self._template = _ENVIRONMENT.from_string(source)
-        except Exception as error:  # compiling evaluates constants, so it can raise anything too
-            raise _broken(error) from None
-
-    def render(self, **variables: Any) -> str:
-        try:
-            return self._template.render(tools=None, documents=None, **variables)
-        except ArgumentError:
-            raise
-        except Exception as error:
-            raise _broken(error) from None
+def render(source: str, variables: dict[str, Any]) -> str:
+    """A template's text. If it refuses the messages, that is an `ArgumentError`."""
+    try:
+        return _compile(source).render(tools=None, documents=None, **variables)
+    except ArgumentError:
+        raise
+    except Exception as error:
+        raise broken_template(str(error) or type(error).__name__) from None
 
 
-compile_template = lru_cache(maxsize=8)(Template)
-
-
-def _broken(error: Exception) -> CheckpointError:
-    return CheckpointError(f"the model's chat template does not run ({error}): mend it in the model's folder")
+def broken_template(cause: str) -> CheckpointError:
+    return CheckpointError(f"the model's chat template does not run ({cause}): mend it in the model's folder")
