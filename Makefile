@@ -2,8 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements/pins.txt
 PYTEST := -m pytest --numprocesses auto $(OPTIONS)
-# Emulating Arm is slow, so it runs only the tests of what is compiled for the processor.
-ARM_TESTS := tests/engines/test_kernels.py tests/engines/test_protocol.py tests/generation
+# QEMU does floating point in software, so it runs a few examples of the kernels, precisions and generation.
+ARM_TESTS := --hypothesis-profile few -k "not torch and not widest and not freed_caches" \
+	tests/generation/test_loop.py::test_greedy_tokens_equal_transformers \
+	tests/generation/test_loop.py::test_drafts_save_passes \
+	tests/engines/test_kernels.py tests/engines/test_protocol.py
 
 .PHONY: demo test lint pytest benchmark test-lowest test-newest test-windows test-arm
 

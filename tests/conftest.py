@@ -14,6 +14,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )
+settings.register_profile("few", settings.get_profile("seeded"), max_examples=4)  # for emulators
 settings.load_profile("seeded")
 
 
