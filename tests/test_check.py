@@ -42,6 +42,8 @@ MISTAKES = [
     (", unbiased=False", "", NORM, "unbiased"),
     ("torch.sqrt(var + self.eps)", "(var + self.eps)", NORM, "square root"),
     (" + self.shift", "", NORM, "shift is not added"),
+    ("var + self.eps", "var", NORM, "eps is left out"),
+    ("var + self.eps", "var + 1e-6", NORM, "check eps"),
     ("1e-5", "1e-6", NORM, "eps is 1e-06"),
     ("    GELU(),", "    nn.GELU(),", ACTIVATION, "another GELU"),
     ("    GELU(),", "    nn.ReLU(),", ACTIVATION, "ReLU"),
@@ -61,6 +63,7 @@ MISTAKES = [
     ),
     ("self.norm2(x)", "self.norm1(x)", BLOCK, "never calls trf_blocks.0.norm2"),
     ("self.drop_resid(x)", "nn.functional.dropout(x, 0.1)", BLOCK, "dropout is left on"),
+    ("self.trf_blocks(x)", "self.trf_blocks[0](x)", "", "never calls trf_blocks.1"),
     ("x = self.final_norm(x)", "pass", "", "never calls final_norm"),
     ("tok_embeds + pos_embeds", "tok_embeds", "", "positions' embeddings are not added"),
     ("return logits", "return logits.softmax(-1)", "", "probabilities"),
@@ -102,6 +105,14 @@ def test_several_mistakes_at_once():
     assert "unbiased" in found["final_norm"]
 
 
+def test_one_layer_in_two_places():
+    model = student_model()
+    model.trf_blocks[1] = model.trf_blocks[0]
+    assert list(problems(gpt2kit.check(model))) == [BLOCK]
+    model = student_model(("self.norm2 = ", "self.norm2 = self.norm1 or "))
+    assert "used again as trf_blocks.0.norm2" in problems(gpt2kit.check(model))[NORM]
+
+
 def test_norms_after_the_layers():
     def forward(self, x):
         x = self.norm1(x + self.att(x))
@@ -136,7 +147,14 @@ def with_classifier_head():
     return model
 
 
+def with_the_embedding_as_head():
+    model = student_model(("self.out_head(x)", "x @ self.tok_emb.weight.T"))
+    del model.out_head
+    return model
+
+
 RIGHT_MODELS = {
+    "with no head layer": with_the_embedding_as_head,
     "the book's, new": lambda: ch04.GPTModel(BOOK_CONFIG),
     "the book's, trained": book_model,
     "the book's, in bfloat16": lambda: book_model().bfloat16(),

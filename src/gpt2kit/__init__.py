@@ -37,3 +37,7 @@ __getattr__ = import_on_use(
         "modules.checking": ["check"],
     },
 )
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]  # so that a notebook can complete names that are not imported yet

@@ -178,7 +178,8 @@ class GPTModel(nn.Module):
     def embed(self, token_ids: Tensor, positions: Tensor | None = None) -> Tensor:
         """What each token is, plus where it stands: at 0, 1, 2, ... unless `positions` says otherwise."""
         if positions is None:
-            time, window = token_ids.shape[-1], self.pos_emb.num_embeddings
+            time = token_ids.shape[-1]
+            window = self.pos_emb.num_embeddings
             if time > window:
                 raise ArgumentError(f"{time} tokens do not fit the model's window of {window}")
             positions = torch.arange(time, device=token_ids.device)

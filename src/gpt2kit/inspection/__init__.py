@@ -70,7 +70,7 @@ def inspect(
     token_ids = _encode(text, checkpoint) if isinstance(text, str) else text
     tokens = _checked_tokens(token_ids, checkpoint.config, max_tokens)
     outputs = Outputs(checkpoint)
-    followed = list(map(outputs.find, follow if isinstance(follow, list | tuple) else [follow]))
+    followed = outputs.find_all(follow)
 
     module = module or build_model(checkpoint, copy=False)
     with evaluating(module):
@@ -129,16 +129,15 @@ def inspect_last(
 
 def _open(model: object, options: LoadOptions) -> tuple[Checkpoint, GPTModel | None]:
     """The model's checkpoint, and the user's own `GPTModel` if that is what must run."""
-    tokenizer = options.get("tokenizer")
     if isinstance(model, GPTModel) and len(model.attention_layers) == len(model.trf_blocks):
-        return read_module(model, tokenizer), model
+        return read_module(model, **options), model
     if isinstance(model, nn.Module):
-        return checkpoint_of(model, tokenizer), None
+        return checkpoint_of(model, **options), None
     if isinstance(model, str | os.PathLike):
         return open_checkpoint(model, **options), None
     if isinstance(checkpoint := getattr(model, "checkpoint", None), Checkpoint):
         hooked = getattr(getattr(model, "engine", None), "module", None)
-        return use_tokenizer(replace(checkpoint), tokenizer), hooked
+        return use_tokenizer(replace(checkpoint), options.get("tokenizer")), hooked
     raise ArgumentError(f"model must be a GPTModel or a source such as '124M', not {type(model).__name__}")
 
 

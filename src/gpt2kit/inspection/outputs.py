@@ -1,5 +1,7 @@
 """What the rows of a model's head stand for: tokens, or a classifier's labels."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -36,6 +38,11 @@ class Outputs:
         if self.checkpoint.config.n_labels:
             return escape(self.checkpoint.labels[output])
         return self.token_label(output)
+
+    def find_all(self, wanted: Any) -> list[int]:
+        """`find` for one output, or for each in a list, array or tensor."""
+        wanted = wanted.tolist() if hasattr(wanted, "tolist") else wanted
+        return list(map(self.find, wanted if isinstance(wanted, list | tuple | range) else [wanted]))
 
     def find(self, wanted: str | int) -> int:
         """The output that a user named, by its text or its number."""

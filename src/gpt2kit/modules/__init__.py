@@ -1,10 +1,12 @@
 """Between a Checkpoint and a live PyTorch module, which is run and compared before it is trusted."""
 
+from typing import Any
+
 from torch import nn
 
 from gpt2kit.checkpoints import Checkpoint, TokenizerLike, use_tokenizer
 from gpt2kit.checkpoints.instantiate import instantiate
-from gpt2kit.errors import CheckpointError
+from gpt2kit.errors import ArgumentError, CheckpointError
 from gpt2kit.model import GPTModel
 from gpt2kit.modules.comparison import compare, outputs_agree
 from gpt2kit.modules.diagnosis import diagnose
@@ -22,7 +24,7 @@ def build_model(checkpoint: Checkpoint, *, copy: bool = True) -> GPTModel:
     return instantiate(GPTModel, checkpoint, copy=copy)
 
 
-def checkpoint_of(module: nn.Module, tokenizer: TokenizerLike | None = None) -> Checkpoint:
+def checkpoint_of(module: nn.Module, tokenizer: TokenizerLike | None = None, **options: Any) -> Checkpoint:
     """A module's weights as they are now, once a short run shows that it computes GPT-2 with them.
 
     Float32 tensors on the CPU are shared, not copied: use the result before the module trains on.
@@ -30,6 +32,7 @@ def checkpoint_of(module: nn.Module, tokenizer: TokenizerLike | None = None) -> 
     Args:
         module: A `GPTModel`, or a model named as the book's, the course's, nanoGPT's or transformers' is.
         tokenizer: Takes the place of the tokenizer that the module was loaded with, or of GPT-2's.
+        options: The other `LoadOptions`. They are for files, so one that contradicts the module is an error.
 
     Raises:
         CheckpointError: The module computes something else. The message names the first layer that differs.
@@ -44,9 +47,18 @@ def checkpoint_of(module: nn.Module, tokenizer: TokenizerLike | None = None) -> 
             f"{type(module).__name__} does not compute GPT-2 with its weights. "
             f"It differs first in {live.paths[layer] or 'its own forward'} ({cause}): {remedy}"
         )
-    return use_tokenizer(live.checkpoint, tokenizer)
+    return _with_options(live.checkpoint, tokenizer, options)
 
 
-def read_module(module: nn.Module, tokenizer: TokenizerLike | None = None) -> Checkpoint:
+def read_module(module: nn.Module, tokenizer: TokenizerLike | None = None, **options: Any) -> Checkpoint:
     """As `checkpoint_of`, but without the run: for a caller that will run the module itself."""
-    return use_tokenizer(match_layers(module).checkpoint, tokenizer)
+    return _with_options(match_layers(module).checkpoint, tokenizer, options)
+
+
+def _with_options(
+    checkpoint: Checkpoint, tokenizer: TokenizerLike | None, options: dict[str, Any]
+) -> Checkpoint:
+    for name, value in options.items():
+        if value not in (None, getattr(checkpoint.config, name, None)):
+            raise ArgumentError(f"{name} does not apply to a live module: leave it out")
+    return use_tokenizer(checkpoint, tokenizer)

@@ -20,6 +20,7 @@ from gpt2kit.modules.report import LayerResult, Report
 from gpt2kit.modules.running import own_generator, replacing_weights
 
 _ACTIVATION_NAMES = {"gelu_tanh": "GELU's tanh approximation", "gelu": "the exact GELU", "relu": "ReLU"}
+_NOT_A_NUMBER = "it gives NaN or infinity, as after training that diverged"
 _DROPOUT_NOTE = "The model is in training mode, so dropout is left on: call model.eval() before you generate."
 
 
@@ -38,10 +39,11 @@ def check(model: nn.Module, source: Source | None = None, **options: Unpack[Load
     live = match_layers(model)
     checkpoint = None if source is None else open_checkpoint(source, **options)
     problems = list(weight_problems(live, checkpoint)) if checkpoint else []
+    problems += _reused_layers(live)
     expected = checkpoint.config if checkpoint else _stated_config(live)
     wrong_settings = dict(_setting_problems(live, expected))
 
-    with replacing_weights(model, partial(_as_if_trained, live, own_generator())):
+    with replacing_weights(model, partial(_revealing, live, own_generator())):
         comparison = compare(_held_to(match_layers(model), expected))
         causes = dict(diagnose(comparison))
     causes = {layer: _same_setting(layer, wrong_settings) or cause for layer, cause in causes.items()}
@@ -59,8 +61,30 @@ def check(model: nn.Module, source: Source | None = None, **options: Unpack[Load
     )
 
 
-def _as_if_trained(live: LiveModel, noise: torch.Generator, weight: Tensor) -> Tensor:
-    """A new model's scales are all 1 and its shifts and biases all 0, which would hide their misuse."""
+def _reused_layers(live: LiveModel) -> list[Problem]:
+    """`[block] * 12` is one block twelve times. It runs as GPT-2 does, but cannot hold GPT-2's weights."""
+    first_names: dict[nn.Module, str] = {}
+    reused: dict[str, str] = {}
+    for name, path in live.paths.items():
+        first = first_names.setdefault(live.layer(name), name)
+        if live.paths[first] != path and list(live.layer(name).parameters()):
+            reused.setdefault(first, path)
+    return [
+        Problem(name, f"the same object is used again as {path}: build a new one for each place")
+        for name, path in reused.items()
+        if not any(name.startswith(f"{outer}.") for outer in reused)
+    ]
+
+
+def _revealing(live: LiveModel, noise: torch.Generator, weight: Tensor) -> Tensor:
+    """A weight with which mistakes show, as they may not with a new model's.
+
+    Its scales are all 1 and its shifts and biases all 0, which would hide their misuse. Its embeddings, as
+    torch starts them, have a variance of 1, beside which a norm's eps is lost in rounding.
+    """
+    is_embedding = any(weight is live.layer(name).weight for name in ("tok_emb", "pos_emb"))
+    if is_embedding and (size := weight[-256:].std()) > 0.2:  # larger than GPT-2's ever are
+        return weight * (0.02 / size)
     is_head_bias = "out_head" in live.paths and weight is getattr(live.layer("out_head"), "bias", None)
     if weight.ndim != 1 or is_head_bias or weight.min() != weight.max():
         return weight
@@ -92,8 +116,9 @@ def _setting_problems(live: LiveModel, expected: GPTConfig) -> Iterator[tuple[st
         yield "trf_blocks.0.att", f"it has {found.n_heads} heads, and should have {expected.n_heads}"
     if found.activation != expected.activation and "trf_blocks.0.ff.layers.1" in live.paths:
         kind = "activation" if "relu" in (found.activation, expected.activation) else "GELU"
-        names = _ACTIVATION_NAMES[found.activation], _ACTIVATION_NAMES[expected.activation]
-        yield "trf_blocks.0.ff.layers.1", "another {}: this is {}, and should be {}".format(kind, *names)
+        used = _ACTIVATION_NAMES[found.activation]
+        wanted = _ACTIVATION_NAMES[expected.activation]
+        yield "trf_blocks.0.ff.layers.1", f"another {kind}: this is {used}, and should be {wanted}"
 
 
 def _same_setting(layer: str, wrong_settings: dict[str, str]) -> str | None:
@@ -106,11 +131,7 @@ def _not_a_number(comparison: Comparison) -> list[Problem]:
     """Once both models give NaN they agree, but nothing more has been checked."""
     for step in comparison.steps:
         if not comparison.tensors[step.layer, step.side].isfinite().all():
-            return [
-                Problem(
-                    step.computed_by, "it gives NaN or infinity, as after training that diverged", math.inf
-                )
-            ]
+            return [Problem(step.computed_by, _NOT_A_NUMBER, math.inf)]
     return []
 
 

@@ -61,7 +61,7 @@ def outputs_agree(live: LiveModel) -> bool:
     token_ids = _probe(live)
     with probing(live.module):
         theirs = run_recorded(live.module, token_ids, [live.module])[live.module][0].output
-        ours = _whole(reference, live)(token_ids)
+        ours = _ending_alike(reference, live, theirs)(token_ids)
         # Stricter than for a layer, as one layer's share of the logits is small. `compare` has the last word.
         return relative_difference(_checked_result(live, theirs, ours), ours) < _tolerance(live) / 10
 
@@ -88,7 +88,7 @@ def compare(live: LiveModel) -> Comparison:
                 call = calls.get(name, Call())
                 layer.register_forward_pre_hook(partial(_before_layer, comparison, name, call))
                 layer.register_forward_hook(partial(_after_layer, comparison, name, call))
-        ours = _whole(reference, live)(token_ids).clone()
+        ours = _ending_alike(reference, live, result)(token_ids).clone()
         result = _checked_result(live, result, ours)
         _take_step(comparison, "", "output", ours, result)
     between_runs = relative_difference(_checked_result(live, again, ours), result)
@@ -143,9 +143,10 @@ def _probe(live: LiveModel) -> Tensor:
     return token_ids
 
 
-def _whole(reference: GPTModel, live: LiveModel) -> GPTModel:
-    """A module with no head, such as transformers' GPT2Model, ends at the final norm."""
-    if "out_head" not in live.paths:
+def _ending_alike(reference: GPTModel, live: LiveModel, theirs: Tensor | None) -> GPTModel:
+    """With no head layer, a module multiplies by its embedding, or ends at the final norm (GPT2Model)."""
+    gives_logits = theirs is None or theirs.shape[-1:] != (reference.config.emb_dim,)
+    if "out_head" not in live.paths and not gives_logits:
         reference.add_module("out_head", nn.Identity())
     return reference
 

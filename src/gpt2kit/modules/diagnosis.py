@@ -6,23 +6,31 @@ from collections.abc import Callable, Collection, Iterator
 from enum import StrEnum
 from functools import partial
 from itertools import chain, combinations
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from gpt2kit.model import LayerNorm, MultiHeadAttention
-from gpt2kit.modules.comparison import Comparison, Step, relative_difference
+from gpt2kit.modules.comparison import Comparison, Side, Step, relative_difference
 
 Guesses = Iterator[tuple[str, Tensor]]  # a mistake in words, and the tensor that it would give
 _MOST_AT_ONCE = 3  # mistakes in one layer
+# Where no usual mistake fits: what to look at, by how the layer's name ends.
+_ADVICE = {
+    ("norm1", "norm2", "final_norm"): "it is not GPT-2's layer norm: check eps, and that it works on dim=-1",
+    ("att",): "it is not GPT-2's attention: check the order of q, k and v, the scaling and the softmax",
+    ("ff.layers.1",): "the activation is not GPT-2's GELU: check its formula and its constants",
+    ("pos_emb",): "it is given the wrong positions: they run from 0 to the number of tokens less 1",
+}
 
 
 class NormMistake(StrEnum):
     UNBIASED = "the variance is unbiased, divided by n - 1: pass unbiased=False"
     NO_ROOT = "it divides by the variance, not by its square root"
-    EPS_OUTSIDE = "eps is added after the square root, not inside it"
     NO_EPS = "eps is left out of the variance, or is too small"
+    EPS_OUTSIDE = "eps is added after the square root, not inside it"
     NO_MEAN = "the mean is not subtracted"
     NO_SCALE = "the learned scale is not applied"
     NO_SHIFT = "the learned shift is not added"
@@ -70,31 +78,36 @@ def _other_cause(comparison: Comparison, layer: str) -> str:
     unmatched = [name for name in hooked if name not in live.paths.values()]
     if path in hooked or any(name.startswith(f"{path}.".lstrip(".")) for name in unmatched):
         return "a hook changes its result"
-    children = [name for name in live.paths if name != "trf_blocks" and name.rpartition(".")[0] == layer]
+    children = [name for name in live.paths if name != "trf_blocks" and _caller(name) == layer]
     if skipped := [live.paths[name] for name in children if name not in comparison.called]:
         return f"it never calls {skipped[0]}"
     if comparison.is_random:
         return "dropout is left on, even in eval mode: use nn.Dropout, or pass training=self.training"
-    if layer.endswith("ff.layers.1"):
-        return "the activation is not GPT-2's GELU: check its formula and its constants"
-    return "it computes something other than GPT-2 does"
+    advice = (words for endings, words in _ADVICE.items() if layer.endswith(endings))
+    return next(advice, "it computes something other than GPT-2 does")
+
+
+def _caller(layer: str) -> str:
+    """The layer that should call this one. A list of layers may be looped over, and so never be called."""
+    return layer.rpartition(".")[0].removesuffix(".layers").removesuffix("trf_blocks")
 
 
 def _guesses(comparison: Comparison, step: Step) -> Guesses:
     found = re.fullmatch(r"(trf_blocks\.\d+)?\.?(.*)", step.layer)
     assert found
-    block, part = found[1] or "", found[2]
+    block = found[1] or ""
+    part = found[2]
 
-    def tensor(part: str, side: str = "output") -> Tensor:
-        return comparison.tensors[f"{block}.{part}".strip("."), side]  # type: ignore[index]
+    def tensor(part: str, side: Side = "output") -> Tensor:
+        return comparison.tensors[f"{block}.{part}".strip("."), side]
 
-    layer = comparison.reference.get_submodule
+    layer: Callable[[str], Any] = comparison.reference.get_submodule
     match part, step.side:
         case "norm1" | "norm2" | "final_norm", "output":
-            yield from _combined(NormMistake, partial(_norm, layer(step.layer), tensor(part, "input")))  # type: ignore[arg-type]
+            yield from _combined(NormMistake, partial(_norm, layer(step.layer), tensor(part, "input")))
         case "att.out_proj", "input":
             projections = (tensor(f"att.W_{name}") for name in ("query", "key", "value"))
-            yield from _combined(AttentionMistake, partial(_attention, layer(f"{block}.att"), *projections))  # type: ignore[arg-type]
+            yield from _combined(AttentionMistake, partial(_attention, layer(f"{block}.att"), *projections))
         case ("ff.layers.1", "output") | ("ff.layers.2", "input"):
             yield from _activations(tensor("ff.layers.0"))
         case ("trf_blocks", "input") | ("", "input"):

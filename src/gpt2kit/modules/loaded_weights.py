@@ -28,7 +28,8 @@ def weight_problems(live: LiveModel, source: Checkpoint) -> Iterator[Problem]:
     for name in dict.fromkeys([*source.tensors, *ours.tensors]):
         if name.startswith("out_head") and "out_head" not in live.paths:
             continue
-        found, wanted = _tensor(ours, name), _tensor(source, name)
+        found = _tensor(ours, name)
+        wanted = _tensor(source, name)
         layer, _, leaf = name.rpartition(".")
         if wanted is None and not _is_zero(found):
             yield Problem(layer, f"it has a {leaf}, which {source.name} lacks", 1.0)

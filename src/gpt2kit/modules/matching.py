@@ -103,7 +103,8 @@ def _find_paths(module: nn.Module, parameter_paths: list[str]) -> dict[str, str]
         raise CheckpointError(
             f"{type(module).__name__} is not a GPT-2 that gpt2kit can match. It looked for layers such as "
             "trf_blocks[0].att.W_query (the book's names), transformer_blocks[0].attention.W_query "
-            "(the course's) and h[0].attn.c_attn (transformers' and nanoGPT's): use one of those spellings"
+            "(the course's) and h[0].attn.c_attn (transformers' and nanoGPT's): use one of those spellings, "
+            "and keep the blocks in an nn.Sequential or nn.ModuleList, not in a plain list"
         )
 
     def find(name: str, leaf: str = "weight") -> str:
@@ -169,11 +170,10 @@ def _read_settings(module: nn.Module, paths: dict[str, str]) -> dict[str, Any]:
     """
     activation = paths.get("trf_blocks.0.ff.layers.1")
     norm = module.get_submodule(paths["trf_blocks.0.norm1"])
+    attention = module.get_submodule(paths["trf_blocks.0.att"])
     dropouts = (layer.p for layer in module.modules() if isinstance(layer, nn.Dropout))
     return {
-        "n_heads": _count_heads(
-            module.get_submodule(paths["trf_blocks.0.att"]), len(next(norm.parameters()))
-        ),
+        "n_heads": _count_heads(attention, width=len(next(norm.parameters()))),
         "activation": _identify(module.get_submodule(activation)) if activation else "gelu_tanh",
         "norm_eps": getattr(norm, "eps", 1e-5),
         "drop_rate": next(dropouts, 0.0),

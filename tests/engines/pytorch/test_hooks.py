@@ -32,6 +32,7 @@ ALTERATIONS = {
     "ablation": lambda model: model.trf_blocks[1].att.out_proj.register_forward_pre_hook(ablate_head),
     "logits": lambda model: model.register_forward_hook(lambda _, __, logits: -logits),
     "attend": lambda model: setattr(model.trf_blocks[0].att, "attend", lambda q, k, v: v.cumsum(2)),
+    "one activation": lambda model: setattr(model.trf_blocks[1].ff.layers, "1", torch.nn.ReLU()),
 }
 
 
@@ -73,6 +74,13 @@ def test_no_cached_prefix_outlives_a_change_of_hooks(model):
         compare()
     compare()
     assert len(set(map(tuple, texts))) == 3
+
+
+def test_a_layer_that_is_replaced_after_loading_counts(model):
+    lm = gpt2kit.load(model, engine="torch", device="cpu")
+    before = our_tokens(lm, [PROMPT])
+    model.trf_blocks[0].ff.layers[2] = torch.nn.Linear(model.config.inner_dim, 48)
+    assert our_tokens(lm, [PROMPT]) == [the_books_tokens(model, PROMPT)] != before
 
 
 def test_scores_and_embeddings_follow_the_module(model):

@@ -82,7 +82,8 @@ class FusedBlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         attend = self.block.att.attend_override  # `LayerCache.attend`, given the pass's metadata
-        cache, metadata = attend.func.__self__, attend.args[0]
+        cache = attend.func.__self__
+        (metadata,) = attend.args
         for tensor in (x, metadata.slots, metadata.pages, metadata.mask, cache.keys, cache.values):
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
         torch._dynamo.maybe_mark_dynamic(metadata.mask, 3)

@@ -32,7 +32,10 @@ def is_altered(model: nn.Module) -> bool:
     if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
         return True
     layers = [layer for _, layer in model.named_modules(remove_duplicate=False)]
-    return len(set(layers)) < len(layers) or any(
+    activations = {repr(layer) for layer in layers if isinstance(layer, nn.GELU | nn.ReLU)}
+    if len(activations) > 1 or len(set(layers)) < len(layers):  # blocks differ, or a layer is used twice
+        return True
+    return any(
         type(layer) not in _KNOWN_LAYERS
         or layer._forward_hooks
         or layer._forward_pre_hooks
@@ -61,12 +64,14 @@ class LiveModuleEngine(TorchEngine):
         super().__init__(checkpoint, *arguments)
         self.free_rows = 1  # no draft tokens: to a hook, the last position must be the one being predicted
         self._module = module
+        self._layers_when_loaded = list(module.modules())
         self._runs_module = False  # in the call under way
 
     @property
     def module(self) -> GPTModel | None:
         """The user's module, if it is what would run now."""
-        return self._module if is_altered(self._module) else None
+        has_other_layers = list(self._module.modules()) != self._layers_when_loaded
+        return self._module if has_other_layers or is_altered(self._module) else None
 
     def new_cache(self, capacity: int) -> TokenCache:
         return TokenCache(super().new_cache(capacity), [], capacity, 0)
@@ -81,7 +86,7 @@ class LiveModuleEngine(TorchEngine):
     def _running(self, runs: Sequence[Run]) -> Iterator[Sequence[Run]]:
         with self._pool.locked():
             check_runs(runs, self.config)
-            self._runs_module = is_altered(self._module)
+            self._runs_module = self.module is not None
             with super()._running([self._work_for(run) for run in runs]) as work:
                 yield work
             for run in runs:
