@@ -67,17 +67,33 @@ def test_an_adapter_beside_its_base(saved, oracle):
     assert len(seen | {open_checkpoint(moved).fingerprint}) == 3
 
 
-def test_an_adapter_with_new_tokens_and_their_tokenizer(saved, tmp_path):
+@pytest.mark.parametrize("trained", [None, ["wte"], ["lm_head"], ["wte", "lm_head"]], ids=str)
+def test_an_adapter_with_new_tokens_and_their_tokenizer(saved, tmp_path, trained):
     base = GPT2LMHeadModel.from_pretrained(saved)
     base.resize_token_embeddings(320, mean_resizing=False)
-    model = tuned(base)
+    model = tuned(base, modules_to_save=trained)
     model.save_pretrained(save_tokenizer("pair", tmp_path / "adapter"), save_embedding_layers=True)
     assert_same_logits(tmp_path / "adapter", model)
     assert open_checkpoint(tmp_path / "adapter").tokenizer.vocab_size == 320
 
 
-def test_an_adapter_that_makes_a_classifier(saved, tmp_path):
-    model = tuned(GPT2ForSequenceClassification.from_pretrained(saved, num_labels=3), task_type="SEQ_CLS")
+def test_new_tokens_in_the_head_alone_do_not_make_a_classifier(tmp_path):
+    tiny_oracle(vocab_size=40, tie_word_embeddings=False).save_pretrained(tmp_path / "base")
+    base = GPT2LMHeadModel.from_pretrained(tmp_path / "base")
+    base.resize_token_embeddings(42, mean_resizing=False)
+    tuned(base, target_modules=["lm_head"]).save_pretrained(tmp_path / "adapter")
+    with pytest.raises(gpt2kit.Error, match="new tokens in only one"):
+        open_checkpoint(tmp_path / "adapter")
+
+
+@pytest.mark.parametrize("base_has_head", [False, True])
+@pytest.mark.parametrize("vocab_size", [40, 41])
+def test_an_adapter_that_makes_a_classifier(saved, tmp_path, vocab_size, base_has_head):
+    base = GPT2ForSequenceClassification.from_pretrained(saved, num_labels=3)
+    if base_has_head:
+        base.save_pretrained(saved)
+    base.resize_token_embeddings(vocab_size, mean_resizing=False)  # as for a padding token
+    model = tuned(base, task_type=None if base_has_head else "SEQ_CLS")
     model.save_pretrained(tmp_path / "adapter")
     np.testing.assert_allclose(
         logits(GPTModel.from_pretrained(tmp_path / "adapter"))[-1], logits(model), atol=1e-5

@@ -24,6 +24,8 @@ _REFUSED_SWITCHES = (
 # The others, such as PiSSA and LoftQ, also change the base, and do not save that change.
 _INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
 _LORA_PART = re.compile(r"(.+)\.lora_(?:embedding_)?(A|B|B\.bias|magnitude_vector)(?:\.weight)?")
+# Of a resized layer in modules_to_save, peft also stores the untrained original and a second copy.
+_DUPLICATE = re.compile(r"\.(original_module|modules_to_save)\.")
 _EMBEDDING, _HEAD = "wte.weight", "lm_head.weight"
 
 
@@ -104,22 +106,15 @@ class Adapter:
                 f"{self.folder} has no weights for its adapter: it needs {WEIGHTS_NAMES[0]}"
             )
         file = WeightsFile(path)
-        stored = weights.stored
-        if is_tied and _EMBEDDING in stored:
-            stored.setdefault(_HEAD, stored[_EMBEDDING])  # a change to either one sets them apart
-
-        copied_modules = ("score", *map(str, self.settings.get("modules_to_save") or ()))
+        whole: dict[str, StoredTensor] = {}
         updates: dict[str, dict[str, StoredTensor]] = {}
         for name, tensor in read_tensors(file)[0].items():
             name = name.removeprefix("base_model.model.").replace(".base_layer.", ".")
             if part := _LORA_PART.fullmatch(name):
                 updates.setdefault(part[1], {})[part[2]] = tensor
-            elif bare := _stored_name(name):
-                # modules_to_save trains a copy. Any other whole tensor is loaded into the base's own.
-                is_copy = name.rpartition(".")[0].endswith(copied_modules)
-                if is_tied and bare in (_EMBEDDING, _HEAD) and not is_copy:
-                    stored[_EMBEDDING] = stored[_HEAD] = tensor
-                stored[bare] = tensor
+            elif not _DUPLICATE.search(name):
+                whole[name] = tensor
+        self._replace_tensors(weights, whole, is_tied)
         for module, parts in updates.items():
             try:
                 self._merge_module(weights, module, parts)
@@ -129,6 +124,30 @@ class Adapter:
                 ) from None
         weights.origin = f"{weights.origin} with {path.name}"
         return file
+
+    def _replace_tensors(self, weights: Weights, whole: dict[str, StoredTensor], is_tied: bool) -> None:
+        """Put the tensors that the adapter holds `whole` in place of the base's."""
+        stored = weights.stored
+        if is_tied and _EMBEDDING in stored:
+            stored.setdefault(_HEAD, stored[_EMBEDDING])  # a change to either one sets them apart
+        was_classifier = not _has_row_per_token(weights)
+        # modules_to_save trains a copy. Any other tensor is loaded into the base's own, tied or not.
+        copied_modules = ("score", *map(str, self.settings.get("modules_to_save") or ()))
+        copies = {}
+        for name, tensor in whole.items():
+            bare = _stored_name(name)
+            if bare and name.rpartition(".")[0].endswith(copied_modules):
+                copies[bare] = tensor
+            elif bare in (_EMBEDDING, _HEAD) and is_tied and not was_classifier:
+                stored[_EMBEDDING] = stored[_HEAD] = tensor
+            elif bare:
+                stored[bare] = tensor
+        stored |= copies
+        if not (was_classifier or "score.weight" in whole or _has_row_per_token(weights)):
+            raise CheckpointError(
+                f"{self.folder} has new tokens in only one of the embedding and the output head: "
+                "merge it with peft's merge_and_unload, and save that model"
+            )
 
     def _merge_module(self, weights: Weights, module: str, parts: dict[str, StoredTensor]) -> None:
         name = _stored_name(f"{module}.weight") or module
@@ -151,6 +170,11 @@ class Adapter:
             if re.fullmatch(rf"(.*\.)?({pattern})", module):
                 return float(alpha)
         return float(self.settings.get("lora_alpha", 8))
+
+
+def _has_row_per_token(weights: Weights) -> bool:
+    """Whether the output head is a language model's."""
+    return _HEAD not in weights.stored or weights.stored[_HEAD].shape[:1] == (weights.vocab_size,)
 
 
 def _stored_name(name: str) -> str | None:
