@@ -236,6 +236,20 @@ def test_a_model_that_the_first_release_trained_reads_no_added_tokens(tmp_path):
         ) == checkpoint.tokenizer.encode("cat")
 
 
+def test_an_ordinary_end_token_of_the_first_release_stays_ordinary(tmp_path):
+    folder = model_with("whole", tmp_path)
+    before = open_checkpoint(folder).tokenizer
+    [line_end] = before.encode("\n")
+    config = json.loads((folder / "config.json").read_bytes())
+    ours = {"gpt2kit": {"format_version": 1}, "bos_token_id": line_end, "eos_token_id": line_end}
+    write_json(folder / "config.json", config | ours)
+    (folder / "generation_config.json").unlink()
+    roles = dict.fromkeys(("bos_token", "eos_token", "pad_token"), before.backend.id_to_token(line_end))
+    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "GPT2Tokenizer", **roles})
+    tokenizer = open_checkpoint(folder).tokenizer
+    assert (tokenizer.eos_ids, tokenizer.decode([line_end])) == ((line_end,), "\n")
+
+
 @pytest.mark.parametrize("kind", ["whole", "wordpiece"])
 def test_a_live_classifier(tmp_path, kind):
     tokenizer = AutoTokenizer.from_pretrained(save_tokenizer(kind, tmp_path))

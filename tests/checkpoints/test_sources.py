@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from checkpoints.foreign import assert_same_logits
-from huggingface_hub import constants, file_download, hf_hub_url
+from huggingface_hub import constants, file_download, hf_hub_download, hf_hub_url
 from peft import LoraConfig, get_peft_model
 from support import tiny_oracle
 
@@ -94,6 +94,23 @@ def test_only_what_is_needed_is_fetched_and_only_once(hub, oracle):
     hub.requests.clear()
     assert_same_logits("someone/tiny", oracle)
     assert open_checkpoint("someone/tiny").tokenizer.encode("Fine.") == [34389, 13]
+    assert hub.requests == []
+
+
+def test_a_cache_that_lacks_side_files_is_completed_once(hub, point_at):
+    (hub.folder / "generation_config.json").write_text('{"eos_token_id": [3, 4]}')
+    (hub.folder / "chat_template.jinja").write_text("{{ messages }}")
+    for name in ("config.json", "tokenizer.json", "model.safetensors"):  # all that version 0.1 fetched
+        hf_hub_download("someone/tiny", name)
+    with socket.socket() as never_listening:
+        never_listening.bind(("127.0.0.1", 0))
+        point_at(never_listening.getsockname()[1])
+        assert open_checkpoint("someone/tiny").eos_ids == (0,)
+    point_at(hub.server_port)
+    checkpoint = open_checkpoint("someone/tiny")
+    assert (checkpoint.eos_ids, checkpoint.chat_template) == ((3, 4), "{{ messages }}")
+    hub.requests.clear()
+    open_checkpoint("someone/tiny")
     assert hub.requests == []
 
 

@@ -156,6 +156,7 @@ def test_windows_line_ends(vocabulary_files, tmp_path, gpt2):
     "options",
     [
         {"model_type": "unigram"},
+        {"model_type": "unigram", "user_defined_symbols": ["\n", "<br>"]},
         {"model_type": "bpe", "user_defined_symbols": ["<br>"]},
         {
             "model_type": "unigram",
@@ -190,6 +191,8 @@ def test_sentencepiece_models_encode_as_the_library_does(tmp_path, options):
         "か\u3099",
         "\uff34he",
         "<br>",
+        "e\u0323\u0302",
+        "▁",
         "🦉",
     ]
 
@@ -212,6 +215,28 @@ def test_a_sentencepiece_model_that_cannot_be_followed(tmp_path):
         (tmp_path / "spiece.model").write_bytes(content[:length])
         with pytest.raises(gpt2kit.Error, match=r"spiece\.model is damaged"):
             open_tokenizer(tmp_path)
+
+
+def test_sentencepiece_rules_of_the_users_own_are_refused(tmp_path):
+    (tmp_path / "rules.tsv").write_text("63 68\t6B\n")  # "ch" becomes "k"
+    save_sentencepiece(tmp_path, normalization_rule_tsv=str(tmp_path / "rules.tsv"))
+    with pytest.raises(gpt2kit.Error, match="normalization rules of its own"):
+        open_tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize("settings", [{"split_special_tokens": True}, {"add_prefix_space": False}], ids=str)
+def test_a_setting_that_is_not_followed_is_refused(tmp_path, settings):
+    save_sentencepiece(tmp_path)
+    write_json(tmp_path / "tokenizer_config.json", {"tokenizer_class": "LlamaTokenizer", **settings})
+    with pytest.raises(gpt2kit.Error, match=r"split_special_tokens|prefix space"):
+        open_tokenizer(tmp_path)
+
+
+def test_a_prefix_space_is_followed_in_other_byte_level_classes(tmp_path):
+    save_tokenizer("whole", tmp_path)
+    settings = {"tokenizer_class": "GPTNeoXTokenizer", "add_prefix_space": True}
+    write_json(tmp_path / "tokenizer_config.json", settings)
+    assert open_tokenizer(tmp_path).encode("cat") == AutoTokenizer.from_pretrained(tmp_path).encode("cat")
 
 
 def test_a_continuation_gets_no_prefix_space(tmp_path):

@@ -1,7 +1,7 @@
 """Folders of transformers and PEFT: config.json, weights, a tokenizer, perhaps an adapter."""
 
 import os
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,7 @@ from gpt2kit.checkpoints.tokenizer_files import tokenizer_folder, tokenizer_load
 from gpt2kit.checkpoints.weights import Weights, export
 from gpt2kit.config import SIZES, GPTConfig
 from gpt2kit.errors import CheckpointError
-from gpt2kit.tokenizer import NO_TOKEN, Tokenizer
+from gpt2kit.tokenizer import NO_TOKEN
 
 WEIGHTS_NAMES = (
     "model.safetensors",
@@ -29,6 +29,7 @@ WEIGHTS_NAMES = (
     "pytorch_model.bin.index.json",
 )
 _GENERATION_CONFIG = "generation_config.json"
+_SIDE_FILES = (_GENERATION_CONFIG, *tokenizer_folder.SETTINGS_FILES)
 
 
 def read_config(name: str, folder: Folder) -> tuple[GPTConfig, dict[str, Any]]:
@@ -76,12 +77,16 @@ def read(
     """
     if is_stock(folder) and not (need_weights or has_weights(folder)):
         return _describe_size(name, folder)
+    if need_weights:
+        _complete_cache(folder, lora.CONFIG_NAME, *_SIDE_FILES)
     adapter, base = (None, folder) if weights_file else _adapter_and_base(folder, need_weights)
     config, settings = read_config(name if base is folder else f"{base}, the base of {name},", base)
     folders = list(dict.fromkeys(filter(None, (folder, run_folder(folder), base))))
     is_cached = has_weights(base) and (adapter is None or lora.has_weights(folder))
     if need_weights and not is_cached:
         _fetch_side_files(folders)  # now, because a model whose weights are cached makes no request
+    if need_weights and base != folder:
+        _complete_cache(base, *_SIDE_FILES)
 
     tensors = LazyTensors({}, {})
     if need_weights or is_cached or weights_file:
@@ -94,8 +99,8 @@ def read(
     checkpoint = Checkpoint(name, kind, config, tensors, loader, generation_config=generation_config)
     checkpoint = transformers_config.with_settings(checkpoint, settings)
 
-    if transformers_config.predates_special_tokens(settings):
-        checkpoint.load_tokenizer = partial(_adding_no_tokens, loader)
+    if transformers_config.predates_special_tokens(settings) and (saved := folder.at_hand("tokenizer.json")):
+        checkpoint.load_tokenizer = partial(tokenizer_folder.read_as_trained, folder, saved)
     return checkpoint
 
 
@@ -122,12 +127,20 @@ def _describe_size(name: str, folder: Folder) -> Checkpoint:
 
 def _fetch_side_files(folders: list[Folder]) -> None:
     for folder in folders:
-        if not (is_stock(folder) or has_weights(folder)):
+        if not is_stock(folder):
             folder.find(_GENERATION_CONFIG)
     for folder in folders:
         tokenizer_folder.fetch(folder)
         if tokenizer_folder.find_vocabulary(folder):
             return
+
+
+def _complete_cache(folder: Folder, *names: str) -> None:
+    """Ask for files that were left out when the weights were cached. The cache remembers a missing one."""
+    if has_weights(folder) and not is_stock(folder):
+        with suppress(CheckpointError):  # with no Hub, the cached files are the model, as in transformers
+            for name in names:
+                folder.find(name)
 
 
 def _weights_files(name: str, folder: Folder, chosen: Path | None) -> list[WeightsFile]:
@@ -163,14 +176,6 @@ def _read_weights(
     factors = transformers_config.scale_queries(tensors, config, settings)
     tensors.depend_on(files, [config, factors, adapter and adapter.settings])
     return config, tensors
-
-
-def _adding_no_tokens(load_tokenizer: Callable[[], Tokenizer]) -> Tokenizer:
-    tokenizer = load_tokenizer()
-    tokenizer.backend.post_processor = None
-    return Tokenizer(
-        tokenizer.backend, special_tokens=tokenizer.special_tokens, chat_template=tokenizer.chat_template
-    )
 
 
 def write(checkpoint: Checkpoint, folder: str | os.PathLike[str]) -> None:

@@ -16,10 +16,12 @@ from gpt2kit.checkpoints.protobuf import FormatError, Message
 from gpt2kit.errors import CheckpointError
 
 _SPACE = "▁"
+_PRIVATE_USE = 0x100000  # the last plane, which no real text uses
+_RULES = (b"nfkc", b"nmt_nfkc", b"nfkc_cf", b"nmt_nfkc_cf")
 # The numbers of the fields of ModelProto, of its TrainerSpec and of its NormalizerSpec
 _PIECES, _TRAINER, _NORMALIZER = 1, 2, 3
 _MODEL_TYPE, _WHITESPACE_AS_SUFFIX, _BYTE_FALLBACK = 3, 24, 35
-_CHARACTER_MAP, _ADD_DUMMY_PREFIX, _REMOVE_EXTRA_WHITESPACES = 2, 3, 4
+_RULE_NAME, _CHARACTER_MAP, _ADD_DUMMY_PREFIX, _REMOVE_EXTRA_WHITESPACES = 1, 2, 3, 4
 # The values of ModelType, and of a piece's Type
 _UNIGRAM, _BPE = 1, 2
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
@@ -47,26 +49,37 @@ def read_sentencepiece(path: Path) -> tokenizers.Tokenizer:
         raise damaged(path, f"not a SentencePiece model: {error}") from None
     if _NORMALIZER not in content.nested or _UNKNOWN not in (piece.kind for piece in pieces):
         raise damaged(path, "not a whole SentencePiece model")
-    if trainer.number(_MODEL_TYPE, _UNIGRAM) not in (_UNIGRAM, _BPE) or trainer.number(_WHITESPACE_AS_SUFFIX):
+    if feature := _unsupported_feature(trainer, normalizer):
         raise CheckpointError(
-            f"{path} is a kind of SentencePiece model that gpt2kit cannot read: "
+            f"{path} is a SentencePiece model with {feature}, which gpt2kit cannot read: "
             "pass tokenizer (--tokenizer), as a tokenizer.json"
         )
 
     backend = tokenizers.Tokenizer(_model(pieces, trainer))
+    symbols = [piece.text for piece in pieces if piece.kind == _USER_DEFINED]
+    symbols.sort(key=len, reverse=True)  # the longest that matches is taken
     try:
-        backend.normalizer = _normalizer(normalizer)
+        backend.normalizer = _normalizer(normalizer, symbols)
     except Exception as error:  # the library raises no narrower type
         raise damaged(path, error) from None
-    if symbols := [re.escape(piece.text) for piece in pieces if piece.kind == _USER_DEFINED]:
-        longest_first = sorted(symbols, key=len, reverse=True)
-        backend.pre_tokenizer = pre_tokenizers.Split(Regex("|".join(longest_first)), "isolated")
+    if symbols:
+        backend.pre_tokenizer = pre_tokenizers.Split(Regex("|".join(map(re.escape, symbols))), "isolated")
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if normalizer.number(_ADD_DUMMY_PREFIX, True):
         steps.append(decoders.Strip(" ", left=1))
     backend.decoder = decoders.Sequence(steps)
     backend.add_special_tokens([piece.text for piece in pieces if piece.kind in (_UNKNOWN, _CONTROL)])
     return backend
+
+
+def _unsupported_feature(trainer: Message, normalizer: Message) -> str | None:
+    if trainer.number(_MODEL_TYPE, _UNIGRAM) not in (_UNIGRAM, _BPE):
+        return "whole words or characters for pieces"
+    if trainer.number(_WHITESPACE_AS_SUFFIX):
+        return "spaces at the end of its pieces"
+    if normalizer.string(_CHARACTER_MAP) and normalizer.string(_RULE_NAME) not in _RULES:
+        return "normalization rules of its own"
+    return None
 
 
 def _model(pieces: list[_Piece], trainer: Message) -> models.Model:
@@ -92,13 +105,30 @@ def _model(pieces: list[_Piece], trainer: Message) -> models.Model:
     )
 
 
-def _normalizer(settings: Message) -> normalizers.Normalizer:
+def _normalizer(settings: Message, symbols: list[str]) -> normalizers.Normalizer:
     steps = []
     if character_map := settings.string(_CHARACTER_MAP):
-        # The library maps a kana and its voicing mark one by one, where SentencePiece also joins them.
-        steps += [normalizers.Precompiled(character_map), normalizers.NFC()]
-    if settings.number(_REMOVE_EXTRA_WHITESPACES, True):
-        steps += [normalizers.Replace(Regex(" +"), " "), normalizers.Replace(Regex(r"\A | \z"), "")]
+        steps += _map_characters(character_map, symbols)
+    tidies_spaces = settings.number(_REMOVE_EXTRA_WHITESPACES, True)
+    if tidies_spaces:
+        steps.append(normalizers.Replace(Regex(r"\A +|(?<= ) +"), ""))
     if settings.number(_ADD_DUMMY_PREFIX, True):
         steps.append(normalizers.Prepend(_SPACE))
-    return normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
+    steps.append(normalizers.Replace(" ", _SPACE))
+    if tidies_spaces:
+        steps.append(normalizers.Replace(Regex(rf"(?<!{_SPACE}){_SPACE}+\z"), ""))
+    return normalizers.Sequence(steps)
+
+
+def _map_characters(character_map: bytes, symbols: list[str]) -> list[normalizers.Normalizer]:
+    """The steps that apply one of SentencePiece's own rules to all but the user-defined `symbols`."""
+    # Precompiled neither joins a letter and its accents, as these rules do, nor keeps more than one accent.
+    mapping = normalizers.Sequence(
+        [normalizers.NFC(), normalizers.Precompiled(character_map), normalizers.NFC()]
+    )
+    # A symbol that the map would change, such as a line end, passes it as a private-use character.
+    changed = [symbol for symbol in symbols if mapping.normalize_str(symbol) != symbol]
+    stand_ins = {symbol: chr(_PRIVATE_USE + number) for number, symbol in enumerate(changed)}
+    hide = [normalizers.Replace(symbol, stand_in) for symbol, stand_in in stand_ins.items()]
+    restore = [normalizers.Replace(stand_in, symbol) for symbol, stand_in in stand_ins.items()]
+    return [*hide, mapping, *restore]

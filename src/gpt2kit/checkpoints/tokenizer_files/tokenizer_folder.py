@@ -41,6 +41,7 @@ _DEFAULT_TOKENS: dict[str, dict[str, str]] = {
     "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
     "": {"eos_token": END_OF_TEXT},
 }
+_GENERIC_CLASSES = ("PreTrainedTokenizer", "TokenizersBackend")
 
 
 class NoTokenizerError(ArgumentError):
@@ -84,6 +85,15 @@ def read(folder: Folder, vocabulary: Path | None = None) -> Tokenizer | None:
         raise damaged(vocabulary.with_name("tokenizer_config.json"), error) from None
 
 
+def read_as_trained(folder: Folder, vocabulary: Path) -> Tokenizer:
+    """The tokenizer that gpt2kit 0.1 saved. It put no tokens around a text, and let no setting add any."""
+    backend = vocabularies.read_tokenizer_json(vocabulary)
+    backend.post_processor = None
+    settings = read_settings(folder)
+    roles = {role: content_of(token) for role, token in named_tokens(settings).items() if role in _ROLES}
+    return Tokenizer(backend, special_tokens=roles, chat_template=_chat_template(settings))
+
+
 def read_settings(folder: Folder) -> dict[str, Any]:
     """tokenizer_config.json, with what other files hold of the same settings merged in."""
     if is_stock(folder):
@@ -105,7 +115,7 @@ def configure(backend: tokenizers.Tokenizer, settings: Mapping[str, Any], is_who
     """Apply `settings` as transformers does. A backend that `is_whole` came with its own rules."""
     stated_class = (settings.get("tokenizer_class") or "").removesuffix("Fast")
     kind = stated_class or _class_for(backend, is_whole)
-    if kind in ("PreTrainedTokenizer", "TokenizersBackend") and not is_whole:
+    if kind in _GENERIC_CLASSES and not is_whole:
         kind = _class_for(backend, is_whole)  # the generic classes have no rules of their own
     if kind not in _DEFAULT_TOKENS:
         if not is_whole:
@@ -117,9 +127,10 @@ def configure(backend: tokenizers.Tokenizer, settings: Mapping[str, Any], is_who
     roles = _add_tokens(backend, settings, _DEFAULT_TOKENS[kind], is_whole)
 
     splitter = backend.pre_tokenizer
-    if kind == "GPT2Tokenizer" and isinstance(splitter, tokenizers.pre_tokenizers.ByteLevel):
+    is_taken_as_saved = is_whole and stated_class in _GENERIC_CLASSES
+    if isinstance(splitter, tokenizers.pre_tokenizers.ByteLevel) and not is_taken_as_saved:
         # A tokenizer.json keeps its own choice only where no class says otherwise.
-        default = splitter.add_prefix_space and not stated_class
+        default = splitter.add_prefix_space and stated_class != "GPT2Tokenizer"
         splitter.add_prefix_space = bool(settings.get("add_prefix_space", default))
     if kind == "BertTokenizer":
         _configure_wordpiece(backend, settings, roles)
@@ -128,9 +139,19 @@ def configure(backend: tokenizers.Tokenizer, settings: Mapping[str, Any], is_who
         after = roles.get("eos_token") if settings.get("add_eos_token", kind == "T5Tokenizer") else None
         _put_around_texts(backend, before, after)
     tokenizer = Tokenizer(backend, special_tokens=roles, chat_template=_chat_template(settings))
+    _refuse_unfollowed(settings, tokenizer, is_whole)
     inputs = settings.get("model_input_names")
     tokenizer.gives_token_types = kind == "BertTokenizer" if inputs is None else "token_type_ids" in inputs
     return tokenizer
+
+
+def _refuse_unfollowed(settings: Mapping[str, Any], tokenizer: Tokenizer, is_whole: bool) -> None:
+    if settings.get("split_special_tokens"):
+        raise NoTokenizerError("has split_special_tokens set, which gpt2kit does not follow: turn it off")
+    if settings.get("add_prefix_space") is False and tokenizer.adds_prefix_space and not is_whole:
+        raise NoTokenizerError(
+            "adds a prefix space, against its settings: save it as tokenizer.json with transformers"
+        )
 
 
 def named_tokens(settings: Mapping[str, Any]) -> dict[str, Any]:
