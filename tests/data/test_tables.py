@@ -206,7 +206,9 @@ def test_json_and_json_lines_agree(save, records, escape):
     from_array = read_table(save(json.dumps(records, indent=1, ensure_ascii=escape), "table.JSON"))
     assert [row.cells for row in from_lines.rows] == [row.cells for row in from_array.rows] == records
     assert [row.line for row in from_lines.rows] == list(range(1, 2 * len(records), 2))
-    assert [row.line for row in from_array.rows] == list(range(1, len(records) + 1))
+    assert [row.line for row in from_array.rows] == list(range(2, 4 * len(records), 4))
+    indented = read_table(save("\n".join(json.dumps(record, indent=2) for record in records), "jq.json"))
+    assert [row.cells for row in indented.rows] == records
 
 
 def test_json_keys_in_another_case_are_one_column(save):

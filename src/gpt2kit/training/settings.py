@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, TypedDict, get_args, get_origin
 from gpt2kit.errors import ArgumentError, check_integer, check_number
 from gpt2kit.training.tokenizer_training import SMALLEST_BPE
 
-# Of a saved run. Version 1 has fewer settings, and put no start token before its texts.
+# Of a saved run. Version 1 has fewer settings, and read its data by the rules in `tasks.format_1`.
 FORMAT_VERSION = 2
 SHAPE = ("n_layers", "emb_dim", "context_length", "vocab_size")
 _TASK_DEFAULTS: dict[str, dict[str, Any]] = {

@@ -87,7 +87,7 @@ def from_grid(
         body = [row for row in body if row.cells != first.cells]
 
     width = _table_width(headings, body)
-    columns = _name_columns(headings[:width], body)
+    columns = name_columns(headings[:width], body)
     table = Table(name, list(columns.values()), [], has_header, unit)
     spilled = []
     for number, row in enumerate(body, 1):
@@ -151,7 +151,7 @@ def _table_width(headings: list[str], body: Sequence[GridRow]) -> int:
     return width
 
 
-def _name_columns(headings: list[str], body: Sequence[GridRow]) -> dict[int, str]:
+def name_columns(headings: list[str], body: Sequence[GridRow]) -> dict[int, str]:
     """Distinct names by place, for the columns that have a name or a value."""
     places: dict[str, int] = {}
     for place, heading in enumerate(headings):

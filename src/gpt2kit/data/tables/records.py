@@ -2,30 +2,44 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from gpt2kit.data.tables.table import Row, Table, fold, line_error
 
+_ARRAY_START = re.compile(r"\s*\[")
+_BETWEEN_VALUES = re.compile(r"[\s,]*")
+_DECODER = json.JSONDecoder()
+
 
 def parse_json(name: str, text: str) -> Table:
-    """An array of objects, or an object on each line."""
-    if text.lstrip().startswith("["):
-        return from_records(name, enumerate(_load(name, text, 1), 1), "item")
-    lines = enumerate(text.split("\n"), 1)
-    records = ((number, _load(name, line, number)) for number, line in lines if line.strip())
-    return from_records(name, records, "line")
+    """An array of objects, or objects one after another: one a line, or indented as jq prints them."""
+    return from_records(name, _values(name, text), "line")
 
 
-def _load(name: str, text: str, first_line: int) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        reason = error.msg.removesuffix(" at").removesuffix(" starting")
-        message = f"this is not valid JSON ({reason}): write an array of objects, or one object a line"
-        raise line_error(name, first_line + error.lineno - 1, message) from None
-    except (RecursionError, ValueError):
-        raise line_error(name, first_line, "a value is too long or too deeply nested: remove it") from None
+def _values(name: str, text: str) -> Iterator[tuple[int, Any]]:
+    """Each value, with the line that it starts on."""
+    array = _ARRAY_START.match(text)
+    start, end = 0, array.end() if array else 0
+    line = 1
+    while True:
+        previous, start = start, _BETWEEN_VALUES.match(text, end).end()  # type: ignore[union-attr]
+        line += text.count("\n", previous, start)
+        if text.startswith("]", start) and array and not text[start + 1 :].strip():
+            return
+        if start == len(text) and not array:
+            return
+        try:
+            value, end = _DECODER.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            reason = error.msg.removesuffix(" at").removesuffix(" starting")
+            message = f"this is not valid JSON ({reason}): write an array of objects, or one object a line"
+            # A line of JSON Lines that is cut short only fails on the next one.
+            raise line_error(name, error.lineno if array else line, message) from None
+        except (RecursionError, ValueError):
+            raise line_error(name, line, "a value is too long or too deeply nested: remove it") from None
+        yield line, value
 
 
 def from_records(name: str, records: Iterable[tuple[int, Any]], unit: str) -> Table:

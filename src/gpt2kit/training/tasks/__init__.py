@@ -25,7 +25,7 @@ from gpt2kit.tokenizer import Tokenizer
 from gpt2kit.training.examples import Dataset
 from gpt2kit.training.layers import check_base
 from gpt2kit.training.settings import SHAPE, Settings
-from gpt2kit.training.tasks import classify, instruct, text
+from gpt2kit.training.tasks import classify, format_1, instruct, text
 from gpt2kit.training.tasks.corpus import Corpus
 from gpt2kit.training.tokenizer_training import DEFAULT_VOCAB_SIZE, bpe_tokenizer, character_tokenizer
 
@@ -83,21 +83,27 @@ def prepare(sources: Sources, settings: Settings, out: Path) -> tuple[Dataset, C
     if sources.eval_data is not None and settings.eval_fraction is not None:
         raise ArgumentError("--eval-data and --eval-fraction both say what to hold out: give one")
     task = _TASKS[settings.task]
-    train, held_out = task.read(sources.data, sources.eval_data, settings, out)
+    is_format_1 = settings.began_in_format == 1
+    parts = [
+        format_1.read(data, settings, out) if is_format_1 and isinstance(data, str | os.PathLike) else data
+        for data in (sources.data, sources.eval_data)
+    ]
+    train, held_out = task.read(*parts, settings, out)
     has_ids = isinstance(train, Corpus) and train.load_ids
     if settings.vocab_size and not (settings.tokenizer or has_ids):
         raise ArgumentError(
             "--vocab-size needs a new tokenizer, unless the data is token ids: add --tokenizer bpe"
         )
     base = _open_base(sources, settings)
-    if settings.began_in_format == 1 and (out / "model.safetensors").is_file():
+    if is_format_1 and (out / "model.safetensors").is_file():
         # The run must go on with the ids that it began with, which the tokenizer that it saved still gives.
         saved = describe(out)
         base = use_tokenizer(replace(base, generation_config=saved.generation_config), saved.tokenizer)
     if settings.from_scratch:
         base = _new_model(base, _new_tokenizer(train, held_out, settings), settings)
     check_base(base, settings)
-    dataset = task.tokenize(train, held_out, base, settings)
+    reader = format_1.with_plain_tokenizer(base) if is_format_1 else base
+    dataset = task.tokenize(train, held_out, reader, settings)
     if base.has_tokenizer:
         _check_vocabulary(dataset, base)
         base = use_tokenizer(base, base.tokenizer.with_chat_template(dataset.chat_template))

@@ -25,13 +25,13 @@ class Corpus:
     """Documents, or in their place token ids."""
 
     name: str
-    encoding: str | None = None
+    read_file: Callable[[Path], Iterable[str]] = read_pieces
     documents: Sequence[Path | str] = ()  # a file, which is read piece by piece, or the text itself
     load_ids: Callable[[int], NDArray] | None = None  # checks the ids against a vocabulary of the given size
     notes: list[str] = field(default_factory=list)
 
     def pieces(self, document: Path | str) -> Iterable[str]:
-        return read_pieces(document, self.encoding) if isinstance(document, Path) else [document]
+        return self.read_file(document) if isinstance(document, Path) else [document]
 
     def texts(self) -> Iterator[str]:
         """All the text, to train a tokenizer on."""
@@ -40,21 +40,21 @@ class Corpus:
         return (piece for document in self.documents for piece in self.pieces(document))
 
 
-def read_corpus(data: Source | Table | NDArray, settings: Settings, out: Path) -> Corpus:
+def read_corpus(data: Source | Table | NDArray | Corpus, settings: Settings, out: Path) -> Corpus:
     """Checks that every document is text, without keeping any file in memory."""
+    if isinstance(data, Corpus):
+        return data
     if isinstance(data, np.ndarray):
         return Corpus("the list of ids", load_ids=partial(as_token_ids, data))
     if isinstance(data, Table) or (not Path(data).is_dir() and (settings.text_column or is_table(data))):
         table = open_table(data, [settings.text_column or "text"], settings)
         column = table.text_column(settings.text_column)
         documents = [table.text(row, column) for row in table.complete_rows(column)]
-        if settings.began_in_format == 1 and "json" not in Path(table.name).suffix.lower():
-            documents = [text.strip() for text in documents]  # as such a run first read its CSV cells
         return Corpus(table.name, documents=documents, notes=table.notes)
     path = Path(data)
-    corpus = Corpus(name_of(data), settings.encoding)
+    corpus = Corpus(name_of(data), partial(read_pieces, encoding=settings.encoding))
     if path.is_dir():
-        corpus.documents = _text_files(_files_under(path, out), corpus)
+        corpus.documents = text_files(files_under(path, out), corpus)
     elif is_token_file(data):
         read_token_file(data)  # a fault is found now, before the model is fetched
         corpus.load_ids = partial(read_token_file, data)
@@ -67,7 +67,7 @@ def read_corpus(data: Source | Table | NDArray, settings: Settings, out: Path) -
     return corpus
 
 
-def _files_under(root: Path, out: Path) -> Iterator[Path]:
+def files_under(root: Path, out: Path) -> Iterator[Path]:
     """In the same order on every system. Hidden files and saved models are no part of a corpus."""
     for folder, folders, files in os.walk(root):
         if Path(folder).resolve() == out or {"config.json", "model.safetensors"} <= set(files):
@@ -85,7 +85,7 @@ def _has_text(path: Path, corpus: Corpus) -> bool:
     return has_text
 
 
-def _text_files(files: Iterable[Path], corpus: Corpus) -> list[Path]:
+def text_files(files: Iterable[Path], corpus: Corpus) -> list[Path]:
     """Text in the wrong encoding is an error. Only files that hold no text at all are left out."""
     kept: list[Path] = []
     left_out: dict[str, list[Path]] = {"empty": [], "not text": []}
