@@ -12,14 +12,14 @@ from gpt2kit.system.terminal import print_to_stderr
 _LOG_SECONDS = 30
 
 
-class Report(Protocol):
+class ProgressCallback(Protocol):
     """Moves the bar to `done` of `total`, with a `note` beside it."""
 
     def __call__(self, done: int, total: int, note: str = "") -> None: ...
 
 
 @contextmanager
-def progress_bar(description: str, unit: str, *, beside_output: bool = False) -> Iterator[Report]:
+def progress_bar(description: str, unit: str, *, beside_output: bool = False) -> Iterator[ProgressCallback]:
     """Show progress: a bar at a terminal, and in a log a line twice a minute.
 
     Args:
@@ -40,7 +40,7 @@ def progress_bar(description: str, unit: str, *, beside_output: bool = False) ->
 
 
 @contextmanager
-def _terminal_bar(description: str, unit: str) -> Iterator[Report]:
+def _terminal_bar(description: str, unit: str) -> Iterator[ProgressCallback]:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
@@ -65,7 +65,7 @@ def _terminal_bar(description: str, unit: str) -> Iterator[Report]:
         yield report
 
 
-def _log_lines(description: str, unit: str) -> Report:
+def _log_lines(description: str, unit: str) -> ProgressCallback:
     first: tuple[float, int] | None = None
     last_line = monotonic()
 
