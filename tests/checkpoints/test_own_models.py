@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from checkpoints.foreign import as_linear_layers, logits, randomised
+from checkpoints.foreign import as_linear_layers, assert_same_logits, logits, randomised
 from checkpoints.tokenizer_kinds import KINDS, SENTENCES, save_tokenizer, write_json
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
@@ -188,6 +188,34 @@ def test_gpt2s_tokenizer_is_not_used_against_the_files(gpt2_sized, tmp_path, nam
     for name in ("converted", "converted.pth"):
         save_checkpoint(open_checkpoint(folder), tmp_path / name)
         assert not open_checkpoint(tmp_path / name).has_tokenizer
+
+
+@pytest.mark.parametrize("name", ["tokenizer", "dutch-vocab.json", "sentencepiece.bpe.model"])
+def test_gpt2s_tokenizer_is_not_used_beside_one_of_another_name(gpt2_sized, tmp_path, name):
+    folder = shutil.copytree(gpt2_sized, tmp_path / "model")
+    (folder / name).touch()
+    with pytest.raises(gpt2kit.Error, match=f"{name} may be one"):
+        open_checkpoint(folder).load_tokenizer()
+
+
+def test_a_state_dict_follows_the_config_beside_it_if_that_fits(tmp_path):
+    model = tiny_oracle(**SHAPE, vocab_size=40, activation_function="relu", scale_attn_weights=False)
+    torch.save(model.state_dict(), tmp_path / "model.pt")
+    model.config.save_pretrained(tmp_path)
+    assert_same_logits(tmp_path / "model.pt", model)
+    tiny_config(**SHAPE, vocab_size=41).save_pretrained(tmp_path)
+    with pytest.raises(gpt2kit.Error, match="pass n_heads"):
+        open_checkpoint(tmp_path / "model.pt")
+
+
+def test_a_training_checkpoint_names_its_activation(tmp_path):
+    model = tiny_oracle(**SHAPE, vocab_size=40, activation_function="relu")
+    for name in ("ReLU", "swish"):
+        saved = {"model": model.state_dict(), "config": {"n_head": 3, "activation": name}}
+        torch.save(saved, tmp_path / f"{name}.pt")
+    assert_same_logits(tmp_path / "ReLU.pt", model)
+    with pytest.raises(gpt2kit.Error, match="names the activation 'swish'"):
+        open_checkpoint(tmp_path / "swish.pt")
 
 
 @pytest.mark.parametrize(

@@ -2,11 +2,12 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from gpt2kit.checkpoints.checkpoint import Checkpoint, default_labels
-from gpt2kit.checkpoints.files import first_bytes
+from gpt2kit.checkpoints.files import first_bytes, read_json
 from gpt2kit.checkpoints.formats import transformers_config
 from gpt2kit.checkpoints.formats.pickles import is_pickle, read_pickle
 from gpt2kit.checkpoints.formats.safetensors import is_safetensors, read_safetensors
@@ -20,11 +21,13 @@ from gpt2kit.config import GPTConfig
 from gpt2kit.errors import CheckpointError, require_extra
 from gpt2kit.system.memory import require_memory
 
-# Where training scripts keep a model's settings, the most reliable first, and what they call three of them
+# Where training scripts keep a model's settings, the most reliable first, and what they call some of them
 _SETTINGS_KEYS = ("model_args", "model_config", "config", "cfg", "hyper_parameters", "hparams", "args")
 _HEADS_KEYS = ("n_head", "n_heads", "num_heads", "num_attention_heads")
 _WIDTH_KEYS = ("n_embd", "emb_dim", "embedding_dim", "hidden_size", "d_model")
+_ACTIVATION_KEYS = ("activation", "activation_fn", "hidden_act")
 _DROPOUT_KEYS = ("dropout", "drop_rate", "dropout_rate", "resid_pdrop")
+_SIZE_KEYS = ("vocab_size", "n_positions", "n_embd", "n_layer", "n_head")  # of transformers' config.json
 
 
 def read_tensors(file: WeightsFile) -> tuple[dict[str, StoredTensor], Mapping[str, Any]]:
@@ -46,7 +49,11 @@ def read(name: str, path: Path, n_heads: int | None, activation: str | None) -> 
     file = WeightsFile(path)
     stored, beside = read_tensors(file)
     weights = Weights(stored, path)
-    saved = _saved_settings(beside, weights.infer_config(n_heads=1).emb_dim)
+    shape = weights.infer_config(n_heads=1)
+    saved = _saved_settings(beside, shape.emb_dim)
+    n_heads = _first_number(saved, _HEADS_KEYS, n_heads)
+    if weights.is_in_by_out and "activation_function" not in saved:  # transformers' tensors, not its settings
+        saved = _config_beside(path, shape, n_heads) or saved
     has_biases = weights.has("final_norm.shift")
     kind = "state dict"
     if weights.layout is not OPENAI:
@@ -55,8 +62,9 @@ def read(name: str, path: Path, n_heads: int | None, activation: str | None) -> 
         kind = "nanoGPT"
 
     n_heads = _first_number(saved, _HEADS_KEYS, n_heads)
+    usual_activation = "gelu" if kind == "nanoGPT" else "gelu_tanh"
     switches = {
-        "activation": activation or ("gelu" if kind == "nanoGPT" else "gelu_tanh"),
+        "activation": activation or _saved_activation(saved, path) or usual_activation,
         "drop_rate": _first_number(saved, _DROPOUT_KEYS, GPTConfig.drop_rate),
         "tie_head": weights.layout is OPENAI,  # the others always store their head
     }
@@ -96,6 +104,30 @@ def _saved_settings(beside: Mapping[str, Any], width: int) -> Mapping[str, Any]:
     ]
     with_heads = (settings for settings in fitting if _first_number(settings, _HEADS_KEYS, None))
     return next(with_heads, fitting[0] if fitting else {})
+
+
+def _config_beside(path: Path, shape: GPTConfig, n_heads: int | None) -> dict[str, Any] | None:
+    """The config.json in the file's folder, unless its sizes show it to be some other model's."""
+    try:
+        settings = read_json(LocalFolder(path.parent).find("config.json"))
+        stated = transformers_config.to_config({key: settings[key] for key in _SIZE_KEYS}, path)
+    except (CheckpointError, KeyError):
+        return None
+    sizes = attrgetter("vocab_size", "context_length", "emb_dim", "n_layers")
+    fits = sizes(stated) == sizes(shape) and n_heads in (None, stated.n_heads)
+    return settings if fits and "activation_function" in settings else None
+
+
+def _saved_activation(saved: Mapping[str, Any], path: Path) -> str | None:
+    """The activation that a training script's settings name, if they name one."""
+    name = next((saved[key] for key in _ACTIVATION_KEYS if isinstance(saved.get(key), str)), None)
+    if name is None:
+        return None
+    if activation := transformers_config.activation_named(name.lower()):
+        return activation
+    raise CheckpointError(
+        f"{path} names the activation {name!r}: if that is GELU or ReLU, pass activation (--activation)"
+    )
 
 
 def _mappings_in(value: object, depth: int) -> Iterator[Mapping[str, Any]]:

@@ -4,7 +4,7 @@ import copy
 import math
 import os
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -136,6 +136,11 @@ def _load(
             return tokenizer
     settings = [*map(tokenizer_folder.read_settings, folders), {"tokenizer_class": tokenizer_class}]
     objection = _objection_to_gpt2s(vocab_size, generation_config, settings)
+    if unread := next(_unread_vocabularies(folders), None):
+        raise NoTokenizerError(
+            f"{name} has no tokenizer under a usual name, but {unread} may be one: "
+            "pass tokenizer (--tokenizer), as its path or as gpt2"
+        )
     with suppress(NoTokenizerError):  # a vocab.txt that is no tokenizer at all says nothing
         if nearby and (tokenizer := tokenizer_folder.read(nearby)):
             if _fits(tokenizer, vocab_size):
@@ -148,6 +153,14 @@ def _load(
             "(--tokenizer), as a tokenizer.json, nanoGPT's meta.pkl, a folder or a Hub id"
         )
     return gpt2_tokenizer()
+
+
+def _unread_vocabularies(folders: Sequence[Folder]) -> Iterator[Path]:
+    """What looks like a model's own tokenizer, but lies under a name that is not read."""
+    for folder in folders:
+        if isinstance(folder, LocalFolder):
+            for pattern in ("tokenizer", "*[-_]tokenizer.json", "*-vocab.json", "*.model"):
+                yield from folder.path.glob(pattern)
 
 
 def _fits(tokenizer: Tokenizer, vocab_size: int) -> bool:
