@@ -186,7 +186,14 @@ def test_a_long_text_s_labels_do_not_overlap(tmp_path):
     np.testing.assert_allclose(figure.axes[0].images[0].get_array().sum(axis=1), 1, atol=1e-5)
 
 
+def test_tokens_to_follow_may_be_tensors(model):
+    for follow, tokens in [(torch.tensor(13), [13]), (torch.tensor([13, 5]), [13, 5])]:
+        assert [one.token for one in gpt2kit.inspect(model, TEXT, follow=follow).followed] == tokens
+
+
 def test_bad_arguments(model):
+    with pytest.raises(gpt2kit.Error, match="n_heads does not apply to a live module"):
+        gpt2kit.inspect(model, TEXT, n_heads=model.config.n_heads + 1)
     for arguments, message in [
         ((model, ""), "empty"),
         ((model, "a" + " a" * 64), "65 tokens and the model's window holds 64"),

@@ -116,7 +116,11 @@ def inspect_last(
 ) -> LastPositions:
     """The attention and the lens at the last `count` tokens alone: far less work and memory than a `Trace`.
 
-    Ids from `vocab_size` up, which only pad the model's table, are never predicted.
+    Args:
+        model: It runs as in `inspect`.
+        token_ids: One text's. They must fit the model's window.
+        count: How many of the last tokens to keep results for.
+        vocab_size: Ids from here up only pad the model's table, and are never predicted.
     """
     check_integer("count", count, 1)
     tokens = _checked_tokens(token_ids, model.config)

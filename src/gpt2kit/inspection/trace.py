@@ -64,7 +64,7 @@ class Trace:
     predicts: str = "next token"  # or "label"
 
     def plot_head(self, layer: int = 0, head: int = 0, start: int | None = None) -> "Figure":
-        """Where each token looks, in one head."""
+        """Where each token from `start` on looks, in this `head` of this `layer`."""
         return _figures().one_head(self.attention, self.labels, layer, head, start)
 
     def plot_heads(self, layer: int | None = None, start: int | None = None) -> "Figure":
@@ -74,7 +74,7 @@ class Trace:
         return _figures().layer_heads(self.attention, self.labels, layer, start)
 
     def plot_lens(self, start: int | None = None) -> "Figure":
-        """The prediction forming, layer by layer."""
+        """The prediction forming, layer by layer, at the tokens from `start` (by default, the last ones)."""
         return _figures().lens(self.lens.labels, self.lens.probabilities, self.predicts, self.labels, start)
 
     def plot_followed(self, position: int = -1) -> "Figure":

@@ -11,7 +11,7 @@ from gpt2kit.checkpoints.instantiate import instantiate
 from gpt2kit.errors import CheckpointError
 from gpt2kit.model import GPTModel
 from gpt2kit.modules.matching import LiveModel
-from gpt2kit.modules.running import Call, own_generator, probing, run_recorded
+from gpt2kit.modules.running import Call, made_comparable, own_generator, run_recorded
 
 # Rounding makes one float32 layer differ by about 1e-6, and the subtlest usual mistakes by over 1e-4.
 _TOLERANCE = 5e-5
@@ -58,8 +58,8 @@ class Comparison:
 def outputs_agree(live: LiveModel) -> bool:
     """The quick test: whether the logits on a few tokens are equal, but for rounding."""
     reference = instantiate(GPTModel, live.checkpoint, copy=False)
-    token_ids = _probe(live)
-    with probing(live.module):
+    token_ids = _sample_tokens(live)
+    with made_comparable(live.module):
         theirs = run_recorded(live.module, token_ids, [live.module])[live.module][0].output
         ours = _ending_alike(reference, live, theirs)(token_ids)
         # Stricter than for a layer, as one layer's share of the logits is small. `compare` has the last word.
@@ -73,9 +73,9 @@ def compare(live: LiveModel) -> Comparison:
     only where it arises, and rounding errors do not add up.
     """
     reference = instantiate(GPTModel, live.checkpoint, copy=False)
-    token_ids = _probe(live)
+    token_ids = _sample_tokens(live)
     layers = {name: live.layer(name) for name in live.paths}
-    with probing(live.module):
+    with made_comparable(live.module):
         recorded = run_recorded(live.module, token_ids, layers.values())
         calls = {name: recorded[layer].pop(0) for name, layer in layers.items() if recorded[layer]}
         result = calls.pop("").output
@@ -132,7 +132,7 @@ def _take_step(comparison: Comparison, name: str, side: Side, ours: Tensor, thei
     comparison.tensors[name, side] = ours.clone()
 
 
-def _probe(live: LiveModel) -> Tensor:
+def _sample_tokens(live: LiveModel) -> Tensor:
     """[1, length] token ids, the same at every call."""
     config = live.checkpoint.config
     length = min(_MANY_TOKENS if live.hooked_layers() else _FEW_TOKENS, config.context_length)

@@ -49,7 +49,7 @@ def replacing_weights(module: nn.Module, replacement: Callable[[Tensor], Tensor]
 
 
 @contextmanager
-def probing(module: nn.Module) -> Iterator[None]:
+def made_comparable(module: nn.Module) -> Iterator[None]:
     """For runs that are to be compared: in float32 or better, uncompiled, and sparing the user's seed."""
     device = next(module.parameters()).device
     with ExitStack() as stack:

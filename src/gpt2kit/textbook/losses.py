@@ -36,7 +36,14 @@ def calc_loss_loader(
     device: str | torch.device,
     num_batches: int | None = None,
 ) -> float:
-    """The mean of `calc_loss_batch` over a loader's first `num_batches`, or all. NaN if there are none."""
+    """The mean of `calc_loss_batch` over a loader's batches, without gradients. NaN if there are none.
+
+    Args:
+        data_loader: Yields `(input_batch, target_batch)`.
+        model: Any module that gives logits. It runs in the mode that it is in.
+        device: Where the model is.
+        num_batches: Use only this many, from the start.
+    """
     if num_batches is not None:
         check_integer("num_batches", num_batches, 1)
     batches = islice(data_loader, num_batches)

@@ -94,7 +94,8 @@ def _token_by_token(row: _Row) -> Iterator[_Row]:
 def _similar_lengths(rows: list[_Row]) -> Iterator[list[_Row]]:
     """Groups that fit one pass, and in which about a fifth at most is padding."""
     group: list[_Row] = []
-    real = span = 0
+    real = 0  # tokens that are not padding
+    span = 0  # the most cached tokens that a row reads
     for row in sorted(rows, key=lambda row: -len(row.tokens)):
         count = len(row.tokens)
         if group:
@@ -103,7 +104,8 @@ def _similar_lengths(rows: list[_Row]) -> Iterator[list[_Row]]:
             if padded > allowed or (len(group) + 1) * max(span, row.start + count) > MAX_CACHED_TOKENS:
                 yield group
                 group = []
-                real = span = 0
+                real = 0
+                span = 0
         group.append(row)
         real += count
         span = max(span, row.start + count)
