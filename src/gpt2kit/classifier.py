@@ -146,7 +146,7 @@ def load_classifier(
     if hasattr(source, "state_dict"):
         from gpt2kit.modules import checkpoint_of
 
-        checkpoint = checkpoint_of(cast("nn.Module", source), options.get("tokenizer"))
+        checkpoint = checkpoint_of(cast("nn.Module", source), **options)
     else:
         checkpoint = open_checkpoint(source, **options)
     if not checkpoint.config.n_labels:

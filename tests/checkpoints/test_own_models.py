@@ -286,3 +286,5 @@ def test_a_live_classifier(tmp_path, kind):
     expected = model(**tokenizer("the cat\n", return_tensors="pt")).logits.item()
     prediction = gpt2kit.load_classifier(model, tokenizer=tokenizer).predict("the cat\n")
     assert prediction.probabilities == pytest.approx({"stars": expected}, abs=1e-4)
+    with pytest.raises(gpt2kit.Error, match="heads"):
+        gpt2kit.load_classifier(model, tokenizer=tokenizer, n_heads=2)

@@ -259,7 +259,8 @@ def test_info_fetches_no_weights(hub, cli, oracle):
 
 
 def test_info_explains_the_books_163_million(hub, cli, oracle):
-    assert "163,037,184" in cli("info", "124M")[1]
+    output = cli("info", "124M")[1]
+    assert "163,037,184" in output and "163,009,536" in output
     parts = json.loads(cli("info", hub.folder, "--json")[1])["parameters_by_part"]
     assert sum(parts.values()) == oracle.num_parameters()
     for part, marker in {"attention": ".attn.", "feed_forward": ".mlp.", "layer_norm": ".ln_"}.items():
@@ -279,6 +280,7 @@ def test_tokenize_fetches_no_weights(hub, cli):
         ["215", "\\x1b", "1b"],
     ]
     assert "give a text or --file" in cli("tokenize")[2]
+    assert "the text is empty" in cli("tokenize", "")[2]
 
 
 @pytest.mark.weights

@@ -73,3 +73,6 @@ def _print_parts(config: GPTConfig) -> None:
         untied = replace(config, tie_head=False).n_parameters
         print("\nThe output head reuses the token embedding.")
         print(f"Counted twice, as the book's GPTModel has it, that makes {untied:,} parameters.")
+        if config.qkv_bias:
+            unbiased = replace(config, tie_head=False, qkv_bias=False).n_parameters
+            print(f"Without the query, key and value biases, as in the book's chapter 4: {unbiased:,}.")

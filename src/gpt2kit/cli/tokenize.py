@@ -35,11 +35,13 @@ def tokenize(
         text = read_text(file, encoding)
     elif text is None or file is not None:
         raise ArgumentError("give a text or --file, but not both")
+    if not text:
+        raise ArgumentError("the text is empty: give some text to split")
     if loading.tokenizer is None:
         tokenizer = describe(model, **vars(loading)).tokenizer
     else:
         tokenizer = open_tokenizer(loading.tokenizer)
-    ids = tokenizer.encode_prompt(text, special) if text else []
+    ids = tokenizer.encode_prompt(text, special)
     tokens = list(map(tokenizer.token_bytes, ids))
     if json:
         spelled = [token.decode(errors="backslashreplace") for token in tokens]
