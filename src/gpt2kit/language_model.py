@@ -90,11 +90,7 @@ def _copy_module(module: "nn.Module", options: LoadOptions, honours_hooks: bool)
     from gpt2kit.modules import checkpoint_of, read_module
 
     read = read_module if honours_hooks and is_altered(module) else checkpoint_of
-    checkpoint = read(module, options.get("tokenizer"))
-    for name, value in options.items():
-        if name != "tokenizer" and value not in (None, getattr(checkpoint.config, name, None)):
-            raise ArgumentError(f"{name} does not apply to a live module: leave it out")
-    return checkpoint
+    return read(module, **options)
 
 
 def _build(checkpoint: Checkpoint, engine_options: dict[str, Any], **switches: bool) -> "LanguageModel":
@@ -240,6 +236,8 @@ class LanguageModel(Reloadable):
         **options: Unpack[OptionKeywords],
     ) -> Iterator[Completion] | Iterator[list[Completion]]:
         """As `generate` for a list, but yields each prompt's result, in order, as soon as it is ready."""
+        if isinstance(prompts, str):  # each of its characters would be a prompt
+            raise ArgumentError("generate_each takes a list of prompts: for one, use generate or stream")
         return self._results(self.request(prompts, _options(max_new_tokens, num_return_sequences, options)))
 
     def stream(
@@ -250,7 +248,7 @@ class LanguageModel(Reloadable):
         if checked.n_sequences > 1:
             raise ArgumentError("a stream is one text: leave num_return_sequences out, or use generate")
         _ = self.tokenizer  # without one there is no text, so this raises
-        return self.follow(self.request([prompt], checked))
+        return self.stream_request(self.request([prompt], checked))
 
     @overload
     def chat(
@@ -388,7 +386,7 @@ class LanguageModel(Reloadable):
         return Scorer(self.checkpoint, self.prefix_cache)
 
     def request(self, prompts: Iterable[Prompt], options: Options, score_prompt: bool = False) -> Request:
-        """Checked prompts, ready for `complete`, `follow` or a scheduler."""
+        """Checked prompts, ready for `complete`, `stream_request` or a scheduler."""
         return Request(self.checkpoint, prompts, options, score_prompt)
 
     def chat_request(self, messages: "Sequence[Message]", options: Options) -> Request:
@@ -410,7 +408,7 @@ class LanguageModel(Reloadable):
                 scheduler.step()
             yield output.completion()
 
-    def follow(self, request: Request) -> Iterator[str]:
+    def stream_request(self, request: Request) -> Iterator[str]:
         """Runs a request that has one output, and yields its text as it comes."""
         (output,) = request.outputs
         scheduler = self.scheduler()

@@ -157,7 +157,7 @@ def test_a_template_that_refuses_is_broken_or_leaves_the_sandbox(with_template, 
 )
 def test_a_folders_template_has_limits_and_the_next_one_still_runs(lm, monkeypatch, runaway, named):
     with monkeypatch.context() as patch, pytest.raises(gpt2kit.Error, match=named):
-        if named == "did not finish":
+        if named == "did not finish":  # the others must not be cut short on a slow machine
             patch.setattr("gpt2kit.generation.sandbox_process.MAX_SECONDS", 0.2)
         ChatTemplate(runaway, lm.tokenizer).render(conversation("Hi"))
     assert ChatTemplate(DIALOGPT, lm.tokenizer).render(conversation("é🦉\n")) == "é🦉\n<|endoftext|>"

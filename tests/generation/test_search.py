@@ -25,6 +25,8 @@ def test_several_samples_are_distinct_and_reproducible(lm):
     assert samples[0] == lm.generate("a", 9, seed=1)
     assert lm.generate(["b", "a"], 9, num_return_sequences=4, seed=1)[1] == samples
     assert list(lm.generate_each(["a"], 9, num_return_sequences=2, seed=1)) == [samples[:2]]
+    with pytest.raises(ValueError, match="list of prompts"):
+        lm.generate_each("abc")
     assert lm.generate("a", 9, num_return_sequences=1) == [lm.generate("a", 9)]
     assert len({done.text for done in lm.generate("a", 9, num_return_sequences=3)}) == 3
 

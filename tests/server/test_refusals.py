@@ -76,6 +76,7 @@ def test_a_bad_or_unsupported_field_is_refused_by_name(served, name, value):
         ({"prompt": "a", "logit_bias": {"50257": 1}}, "logit_bias"),
         ({"prompt": "a", "stop": ""}, "each item of stop must be"),
         ({"prompt": "a", "do_sample": True}, "temperature"),
+        ({"prompt": "a", "num_return_sequences": 2}, "use n"),
         ({"prompt": "a", "input": "b"}, "template"),
         ({"prompt": ["a"] * 129}, "prompts times n is over the limit of 128"),
         ({"prompt": ["a"] * 12, "n": 11}, "prompts times n is over the limit of 128"),

@@ -39,7 +39,7 @@ def compare(
     encoding: file_options.Encoding = None,
     generation: o.GenerationGroup,
     loading: o.EngineGroup,
-    missing: o.CheckpointGroup,
+    checkpoint_options: o.CheckpointGroup,
     json: o.Json = False,
 ) -> None:
     """Continue one prompt with several models, side by side. One is in memory at a time.
@@ -54,7 +54,7 @@ def compare(
 
     prompt = read_text("-", encoding).removesuffix("\n") if prompt == "-" else prompt
     # A mistake in the last model should not wait for the others to run.
-    supplied = [_what_it_lacks(model, missing) for model in models]
+    supplied = [_options_needed_by(model, checkpoint_options) for model in models]
     results: list[Result] = []
     try:
         for model, lacking in zip(models, supplied, strict=True):
@@ -68,7 +68,7 @@ def compare(
             _print_table(prompt, results)
 
 
-def _what_it_lacks(model: str, missing: o.CheckpointGroup) -> dict[str, Any]:
+def _options_needed_by(model: str, checkpoint_options: o.CheckpointGroup) -> dict[str, Any]:
     """These options are for the files that need them; the other models keep their own."""
     from gpt2kit.checkpoints import describe
 
@@ -76,13 +76,13 @@ def _what_it_lacks(model: str, missing: o.CheckpointGroup) -> dict[str, Any]:
     try:
         describe(model)
     except ArgumentError:
-        lacking["n_heads"] = missing.n_heads
+        lacking["n_heads"] = checkpoint_options.n_heads
     with suppress(ArgumentError):  # the model's files name another
-        describe(model, **lacking, activation=missing.activation)
-        lacking["activation"] = missing.activation
+        describe(model, **lacking, activation=checkpoint_options.activation)
+        lacking["activation"] = checkpoint_options.activation
     checkpoint = describe(model, **lacking)
-    if missing.tokenizer and not checkpoint.has_tokenizer:
-        return {**lacking, "tokenizer": missing.tokenizer}
+    if checkpoint_options.tokenizer and not checkpoint.has_tokenizer:
+        return {**lacking, "tokenizer": checkpoint_options.tokenizer}
     _ = checkpoint.tokenizer  # raises if there is none
     return lacking
 

@@ -73,7 +73,7 @@ def generate(
 
 def print_stream(lm: "LanguageModel", request: "Request") -> None:
     """Runs a request with one output, and prints its text as it comes."""
-    for piece in lm.follow(request):
+    for piece in lm.stream_request(request):
         print(o.printable(piece), end="", flush=True)
     print(flush=True)
 
@@ -81,8 +81,8 @@ def print_stream(lm: "LanguageModel", request: "Request") -> None:
 def record_of(done: "Completion") -> dict[str, Any]:
     """What `--json` prints of a completion."""
     record = {"text": done.text, "tokens": done.tokens, "finish_reason": done.finish_reason}
-    losses = {"truncated": done.truncated, "dropped_turns": done.dropped_turns}
-    return record | {name: value for name, value in losses.items() if value}
+    dropped = {"truncated": done.truncated, "dropped_turns": done.dropped_turns}
+    return record | {name: value for name, value in dropped.items() if value}
 
 
 def _prompts(prompt: str | None, file: str | None, encoding: str | None) -> list[str]:

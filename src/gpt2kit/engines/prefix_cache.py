@@ -88,7 +88,8 @@ class PrefixCache:
     def match(self, text: bytes, top: int | None = None, owner: Owner = LIBRARY) -> Match:
         """The longest cached prefix of a packed text. With `top`, of those stored with such logprobs."""
         start = text[:_START_BYTES]
-        best, best_key = Match(), None
+        best = Match()
+        best_key = None
         with self._lock:
             self._has_seen_sharing = self._has_seen_sharing or (owner.client, start) in self._recent_starts
             for key, entry in self._entries.items():
@@ -99,7 +100,8 @@ class PrefixCache:
                 if top is not None:
                     length = min(length, len(entry.logprobs) + 1)
                 if length >= max(MIN_SHARED, best.length):
-                    best, best_key = entry._replace(length=length), key
+                    best = entry._replace(length=length)
+                    best_key = key
             if best_key:
                 self._entries.move_to_end(best_key)
         return best

@@ -28,7 +28,7 @@ _FEW_RUNS = 4
 
 
 @dataclass
-class _Item:
+class _SortedRun:
     tokens: Sequence[int]
     text: bytes  # the tokens, packed
     rows: list[int]  # for each output, the place in `targets` whose scores it gets
@@ -57,7 +57,7 @@ def score_shared(
     first = 0
     for run in runs:
         items.append(
-            _Item(run.tokens, pack(run.tokens), list(range(first, first + run.outputs)), run.outputs)
+            _SortedRun(run.tokens, pack(run.tokens), list(range(first, first + run.outputs)), run.outputs)
         )
         first += run.outputs
     pending = deque(sorted(items, key=lambda item: item.text))
@@ -86,7 +86,7 @@ def score_shared(
     return Scores(*(np.concatenate(field)[order] for field in zip(*parts, strict=True)))
 
 
-def _share_outputs(earlier: _Item, item: _Item, targets: Sequence[int]) -> None:
+def _share_outputs(earlier: _SortedRun, item: _SortedRun, targets: Sequence[int]) -> None:
     """Where both score the same targets after the same tokens, `item` takes the scores of `earlier`."""
     context = len(item.tokens) - len(item.rows)
     if context != len(earlier.tokens) - len(earlier.rows):
@@ -98,12 +98,12 @@ def _share_outputs(earlier: _Item, item: _Item, targets: Sequence[int]) -> None:
         item.outputs -= count
 
 
-def _take_batch(prefix_cache: PrefixCache, pending: deque[_Item]) -> list[tuple[_Item, Run, bool]]:
+def _take_batch(prefix_cache: PrefixCache, pending: deque[_SortedRun]) -> list[tuple[_SortedRun, Run, bool]]:
     """The items that can go now, each with its run and whether to keep its KV cache afterwards.
 
     A batch takes no more memory than the prefix cache, so what it keeps is still there for the next.
     """
-    batch: list[tuple[_Item, Run, bool]] = []
+    batch: list[tuple[_SortedRun, Run, bool]] = []
     kept_texts: list[tuple[bytes, Owner]] = []
     waiting = []
     size = 0

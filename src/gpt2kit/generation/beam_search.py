@@ -24,6 +24,8 @@ class _Beam:
 
 
 class BeamSearch(Search):
+    """One prompt's beams. Each step runs the last token of every beam, in a KV cache of its own."""
+
     def __init__(self, engine: Engine, outputs: list[Output]) -> None:
         super().__init__(engine, outputs)
         self.rows = self.options.num_beams

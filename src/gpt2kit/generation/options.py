@@ -43,7 +43,7 @@ _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 
 # What to say to those who bring an option from transformers or from OpenAI's API.
 _ADVICE = {
-    "do_sample": "give a temperature to sample, or leave it out for greedy decoding",
+    "do_sample": "use temperature, which is 1 to sample and 0 for greedy decoding",
     "max_length max_tokens": "use max_new_tokens, which does not count the prompt",
     "min_length": "use min_new_tokens, which does not count the prompt",
     "eos_token_id": "the model's own end tokens end the text; use stop for others, or ignore_eos to go on",
@@ -130,7 +130,8 @@ class Options:
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "Options":
         """The options of a call in Python or of a command."""
-        for name in sorted(keywords.keys() - _DEFAULTS.keys()):
+        if unknown := keywords.keys() - _DEFAULTS.keys():
+            name = min(unknown)
             advice = EQUIVALENTS.get(name, f"the options are {', '.join(_DEFAULTS)}")
             raise ArgumentError(f"unknown option {name!r}: {advice}")
         options = cls(**keywords)

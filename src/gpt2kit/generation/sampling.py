@@ -20,7 +20,7 @@ _COLDEST = 1e-20  # any lower temperature picks the same tokens, and its inverse
 @cache
 def _compile() -> None:
     """Few requests need this kernel, but none of them should have to wait for it."""
-    sample_token(SamplingParams(0, 0, 1, 0, 0), np.zeros(1, np.float32))
+    sample_token(SamplingParams(temperature=0, top_k=0, top_p=1, min_p=0, key=0), np.zeros(1, np.float32))
 
 
 class Sampler:
@@ -29,15 +29,12 @@ class Sampler:
     def __init__(self, options: Options, vocabulary: int, seed: int = 0, stream: int = 0) -> None:
         _compile()
         temperature = options.sampling_temperature
-        top_k = min(options.top_k or 0, vocabulary)
-        top_p = 1.0 if options.top_p is None else options.top_p
-        self._rules = (temperature and max(temperature, _COLDEST), top_k, top_p, options.min_p or 0.0)
+        self.temperature = max(temperature, _COLDEST) if temperature else 0.0
+        self._top_k = min(options.top_k or 0, vocabulary)
+        self._top_p = 1.0 if options.top_p is None else options.top_p
+        self._min_p = options.min_p or 0.0
         self._seed = b"%d,%d," % (seed, stream)
-        self.top_k = top_k if temperature else 1  # how many of the highest logits matter; 0 if any might
-
-    @property
-    def temperature(self) -> float:
-        return self._rules[0]
+        self.top_k = self._top_k if temperature else 1  # how many of the highest logits matter; 0 if all do
 
     def key(self, step: int) -> int:
         """Stands for the noise of the token that follows `step` generated ones."""
@@ -45,4 +42,4 @@ class Sampler:
 
     def params(self, step: int, edits: LogitEdits | None = None) -> SamplingParams:
         """All that decides that token, apart from the logits."""
-        return SamplingParams(*self._rules, self.key(step), edits)
+        return SamplingParams(self.temperature, self._top_k, self._top_p, self._min_p, self.key(step), edits)

@@ -31,7 +31,8 @@ class _Queue:
 
 
 def _states(engine: Engine, request: Request) -> list[PromptState]:
-    options, outputs = request.options, request.outputs
+    options = request.options
+    outputs = request.outputs
     if not options.choices and options.num_beams == 1:
         return [SequenceState(engine, output) for output in outputs]
     search = ChoiceSearch if options.choices else BeamSearch
@@ -72,6 +73,7 @@ class Scheduler:
         return [request for request, queue in self._queues.items() if queue.running and not queue.is_paused]
 
     def add(self, request: Request) -> None:
+        """Queues a request. Its outputs fill as `step` is called."""
         if request.outputs:
             self._queues[request] = _Queue(deque(_states(self._engine, request)))
 

@@ -45,8 +45,9 @@ class TextStream:
         else:
             cut = len(text) if final else self._start_of_stop(text)
         self._held = text[cut:]
-        shown, self._shown = self._shown, max(0, self._shown - cut)
-        return text[shown:cut]
+        new_text = text[self._shown : cut]
+        self._shown = max(0, self._shown - cut)
+        return new_text
 
     def _start_of_stop(self, text: str) -> int:
         """Where the end of the text begins to match a stop string, or its length."""

@@ -22,7 +22,7 @@ from gpt2kit.server.model_card import ModelCard
 from gpt2kit.server.responder import Responder
 from gpt2kit.server.schema import Body, ChatBody, ClassifyBody, CompletionBody, InspectBody
 
-_Answer = Callable[[Any, Responder], Awaitable[None]]  # takes the parsed body
+_Endpoint = Callable[[Any, Responder], Awaitable[None]]  # takes the parsed body
 # Named here because the system's table of file types can be wrong, as it often is on Windows.
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _PAGE_HEADERS = {
@@ -56,7 +56,7 @@ def create_app(
     admission = AdmissionControl(limits)
     pages = _playground()
     thread = None
-    posts: dict[str, tuple[type[Body], _Answer]] = {}
+    posts: dict[str, tuple[type[Body], _Endpoint]] = {}
     if isinstance(model, LanguageModel):
         thread = GenerationThread(model)
         generation = GenerationEndpoints(model, card.name, limits, admission, thread)

@@ -63,15 +63,19 @@ class TextFormatter:
 
         names = self._names
         # The token itself comes last, so that it has the very number that `token_logprobs` has.
-        tops = [entry and [*entry.top, (entry.token, entry.logprob)] for entry in entries]
+        tops = [[*entry.top, (entry.token, entry.logprob)] if entry else None for entry in entries]
         table: dict[str, list[Any]] = {
             "tokens": [names[token] for token in tokens],
-            "token_logprobs": [entry and entry.logprob for entry in entries],
-            "top_logprobs": [top and {names[token]: logprob for token, logprob in top} for top in tops],
+            "token_logprobs": [entry.logprob if entry else None for entry in entries],
+            "top_logprobs": [
+                {names[token]: logprob for token, logprob in top} if top else None for top in tops
+            ],
             "text_offset": offsets,
         }
         if self._body.return_token_ids:
-            table["top_token_ids"] = [top and {names[token]: token for token, _ in top} for top in tops]
+            table["top_token_ids"] = [
+                {names[token]: token for token, _ in top} if top else None for top in tops
+            ]
         return table
 
     def _offsets(self, tokens: list[int]) -> list[int]:

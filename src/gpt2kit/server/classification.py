@@ -14,6 +14,8 @@ _TEXTS_AT_ONCE = 16  # between which other requests get a turn, and a dropped on
 
 
 class ClassificationEndpoint:
+    """Labels texts a few at a time, with requests taking turns."""
+
     def __init__(self, classifier: Classifier, name: str, admission: AdmissionControl) -> None:
         self._classifier = classifier
         self._name = name

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import hashlib
 import secrets
 import time
 from collections.abc import Callable, Sequence
@@ -23,6 +24,8 @@ from gpt2kit.server.schema import ChatBody, CompletionBody, GenerationBody
 
 
 class GenerationEndpoints:
+    """Checks requests against the limits, runs them on the generation thread, and sends their answers."""
+
     def __init__(
         self,
         lm: LanguageModel,
@@ -41,17 +44,17 @@ class GenerationEndpoints:
     async def complete(self, body: CompletionBody, responder: Responder) -> None:
         score_prompt = body.echo and body.logprobs is not None
 
-        def prepare(options: Options) -> tuple[Request, _Answer]:
+        def prepare(options: Options) -> tuple[Request, _ResponseBuilder]:
             request = self._lm.request(body.prompts(), options, score_prompt)
             request = self._resumed(request, body.generated_token_ids, score_prompt)
             self._check(request, options, score_prompt)
             formatters = [TextFormatter(output.prompt, body, self._names) for output in request.outputs]
-            return request, _Answer(self._head("cmpl", "text_completion"), body, request, formatters)
+            return request, _ResponseBuilder(self._head("cmpl", "text_completion"), body, request, formatters)
 
         await self._generate(body, prepare, responder)
 
     async def chat(self, body: ChatBody, responder: Responder) -> None:
-        def prepare(options: Options) -> tuple[Request, _Answer]:
+        def prepare(options: Options) -> tuple[Request, _ResponseBuilder]:
             request = self._lm.chat_request(plain_messages(body.messages), options)
             head = self._head("chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
             if dropped := request.outputs[0].dropped_turns:
@@ -59,14 +62,14 @@ class GenerationEndpoints:
             request = self._resumed(request, body.generated_token_ids, score_prompt=False)
             self._check(request, options, score_prompt=False)
             formatters = [MessageFormatter(body, self._names) for _ in request.outputs]
-            return request, _Answer(head, body, request, formatters)
+            return request, _ResponseBuilder(head, body, request, formatters)
 
         await self._generate(body, prepare, responder)
 
     async def _generate(
         self,
         body: GenerationBody,
-        prepare: Callable[[Options], tuple[Request, "_Answer"]],
+        prepare: Callable[[Options], tuple[Request, "_ResponseBuilder"]],
         responder: Responder,
     ) -> None:
         """`prepare` tokenizes and checks, so it runs in a thread."""
@@ -75,18 +78,17 @@ class GenerationEndpoints:
         count = body.prompt_count() * getattr(body, width)
         param = width if getattr(body, width) > 1 else "prompt"
         with self._admission.admit(count, f"the number of prompts times {width}", param):
-            request, answer = await asyncio.to_thread(prepare, body.options(self._limits.max_tokens))
-            client = (responder.client_address, body.user, body.prompt_cache_key)
-            request.owner = Owner(client, request=object())
+            request, builder = await asyncio.to_thread(prepare, body.options(self._limits.max_tokens))
+            request.owner = _owner(responder.client_address, body)
             with self._thread.running(request, body.stream) as stream:
                 if body.stream:
                     async for deltas in stream:
                         is_last = not stream.unfinished
-                        await responder.send_events(answer.events(deltas, is_last), is_last)
+                        await responder.send_events(builder.events(deltas, is_last), is_last)
                 else:
                     finished = [delta async for deltas in stream for delta in deltas]
                     is_large = request.options.logprobs is not None
-                    await responder.send_json(partial(answer.whole, finished), is_large)
+                    await responder.send_json(partial(builder.whole, finished), is_large)
 
     def _resumed(self, request: Request, generated: list[int], score_prompt: bool) -> Request:
         """The request as it stands after it has generated those tokens."""
@@ -110,7 +112,13 @@ class GenerationEndpoints:
         return {"id": identifier, "object": kind, "created": int(time.time()), "model": self._name}
 
 
-class _Answer:
+def _owner(address: str | None, body: GenerationBody) -> Owner:
+    """A new request's. The prefix cache keeps it, so it has only a hash of names that may be long."""
+    client = hashlib.sha256(repr((address, body.user, body.prompt_cache_key)).encode()).digest()
+    return Owner(client, request=object())
+
+
+class _ResponseBuilder:
     """Puts deltas into OpenAI's response object, or into a stream of them. Each starts with `head`."""
 
     def __init__(

@@ -15,4 +15,5 @@ def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | Non
 
 
 def event(body: Any) -> bytes:
+    """A server-sent event that holds `body` as JSON."""
     return f"data: {_encode(body)}\n\n".encode()

@@ -139,7 +139,7 @@ class GenerationThread:
                 for scheduler in filter(None, [self._scheduler, *self._retries]):
                     self._step(scheduler)
             except Exception as error:
-                self._start_afresh(error)
+                self._reset(error)
 
     def _is_idle(self) -> bool:
         return not self._scheduler and not any(self._retries)
@@ -165,11 +165,11 @@ class GenerationThread:
         try:
             advanced = scheduler.step()
         except Exception as error:
-            self._find_fault(scheduler, error)
+            self._retry_separately(scheduler, error)
         else:
             self._flush(advanced)
 
-    def _find_fault(self, scheduler: Scheduler, error: Exception) -> None:
+    def _retry_separately(self, scheduler: Scheduler, error: Exception) -> None:
         """A failed step does not say whose fault it was, so its requests start again, each alone.
 
         They repeat themselves token for token, and only the one that fails by itself gets the error.
@@ -185,7 +185,7 @@ class GenerationThread:
             self._retries.append(self._new_scheduler())
             self._retries[-1].add(stream.request)
 
-    def _start_afresh(self, error: Exception) -> None:
+    def _reset(self, error: Exception) -> None:
         """After a fault outside a step, no scheduler can be trusted: all their requests fail."""
         failure = server_failure(error)
         for stream in self._streams.values():

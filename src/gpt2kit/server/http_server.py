@@ -68,16 +68,16 @@ class _Connection(H11Protocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._expect_reading(self.transport.get_write_buffer_size())
+        self._start_write_timer(self.transport.get_write_buffer_size())
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        self._stop_expecting()
+        self._stop_write_timer()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._stop_idling()
-        self._stop_expecting()
+        self._stop_write_timer()
 
     def has_request(self) -> bool:
         return self.cycle is not None and not self.cycle.response_complete
@@ -90,19 +90,19 @@ class _Connection(H11Protocol):
         if timer := self._idle.pop(self, None):
             timer.cancel()
 
-    def _expect_reading(self, unsent: int) -> None:
+    def _start_write_timer(self, unsent: int) -> None:
         self._write_timer = self.loop.call_later(self._limits.max_unread_seconds, self._check_reading, unsent)
 
     def _check_reading(self, unsent_before: int) -> None:
         if (unsent := self.transport.get_write_buffer_size()) < unsent_before:
-            self._expect_reading(unsent)
+            self._start_write_timer(unsent)
         else:
             _log.warning(
                 "gpt2kit: dropped a client that read nothing for %d s", self._limits.max_unread_seconds
             )
             self.transport.abort()
 
-    def _stop_expecting(self) -> None:
+    def _stop_write_timer(self) -> None:
         if self._write_timer:
             self._write_timer.cancel()
 

@@ -22,6 +22,8 @@ _DECIMALS = 4
 
 
 class InspectionEndpoint:
+    """Runs `GPTModel` on the served weights, in a thread of its own."""
+
     def __init__(self, lm: LanguageModel, name: str, admission: AdmissionControl) -> None:
         self._lm = lm
         self._name = name

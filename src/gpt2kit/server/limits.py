@@ -15,7 +15,8 @@ class Limits:
     Args:
         max_body_bytes: The size of a request's body.
         max_body_seconds: The time to send it.
-        max_choices: In one request: prompts times `n` or beams, strings in `choices`, or texts to classify.
+        max_choices: OpenAI's choices in one request: prompts times `n` or beams. It also limits the strings
+            in the `choices` option, and the texts to classify.
         max_tokens: The highest `max_tokens`.
         max_logprobs: Log-probabilities in one answer.
         max_queue: Choices of all unfinished requests, running or waiting.
@@ -42,6 +43,7 @@ class Limits:
 
 
 def check_limit(count: int, limit: int, what: str, param: str) -> None:
+    """Refuses a `count` over `limit`. The message calls it `what`, and blames the field `param`."""
     if count > limit:
         raise ApiError(400, f"{what} is over the limit of {limit:,}: ask for fewer", param)
 

@@ -12,6 +12,8 @@ from gpt2kit.server.limits import Limits
 
 
 class ModelCard:
+    """Has the model's `name` in the API, and as `body` its entry in `/v1/models`."""
+
     def __init__(self, model: LanguageModel | Classifier, name: str | None, limits: Limits) -> None:
         checkpoint = model.checkpoint
         source = checkpoint.name

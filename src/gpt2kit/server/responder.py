@@ -29,7 +29,7 @@ class Responder(Response):
         self._is_streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self.client_address, _ = scope.get("client") or (None, None)
+        self.client_address: str | None = scope["client"][0] if scope.get("client") else None
         self._send = send
         self._respond = lambda response: response(scope, receive, send)
         try:

@@ -14,6 +14,7 @@ _Item = TypeVar("_Item")
 _NonEmpty = Annotated[list[_Item], Field(min_length=1, fail_fast=True)]
 _TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 _MAX_STOPS = 16
+_EQUIVALENTS = {**EQUIVALENTS, "num_return_sequences": "use n"}
 
 
 def _number(default: float | None, low: float, high: float) -> Any:
@@ -63,9 +64,10 @@ class Body(_Strict):
             for name, value in fields.items()
             if value not in (None, *cls.NEUTRAL_VALUES.get(name, ())) or name == "prompt"
         }
-        for name in sorted(given.keys() - cls.model_fields.keys()):
+        if unknown := given.keys() - cls.model_fields.keys():
+            name = min(unknown)
             known = ", ".join(sorted(cls.model_fields))
-            raise unsupported(name, EQUIVALENTS.get(name, f"leave it out (the fields are {known})"))
+            raise unsupported(name, _EQUIVALENTS.get(name, f"leave it out (the fields are {known})"))
         try:
             return cls.model_validate(given)
         except ValidationError as error:
