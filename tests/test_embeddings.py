@@ -156,11 +156,13 @@ def test_the_command_says_which_word_each_vector_is(lm, cli, tiny_folder, tmp_pa
         ("good.txt --out good.txt --overwrite", "end good.txt with .npy"),
         ("good.txt --out kept.npy --overwrite --layer 9", "layer must be"),
         ("gap.csv --out kept.npy --overwrite", "gap.csv, line 3"),
+        ("spilled.csv --out new.npy", "spilled.csv, line 2"),
         ("blank.txt --out new.npy", "blank.txt"),
     ],
 )
 def test_a_refused_command_changes_no_file(cli, tiny_folder, tmp_path, monkeypatch, arguments, message):
     files = {"good.txt": b"Hi\n", "kept.npy": b"mine", "gap.csv": b"id,text\n1,Hi\n2,\n", "blank.txt": b"\n"}
+    files["spilled.csv"] = b"text,\nWell, no\nHi,\n"
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)
     monkeypatch.chdir(tmp_path)

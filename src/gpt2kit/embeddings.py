@@ -29,7 +29,7 @@ class PooledText(NamedTuple):
     ends: NDArray[np.integer]
 
 
-class _Window(NamedTuple):
+class _EmbedWindow(NamedTuple):
     text: PooledText
     tokens: list[int]
     start: int  # it gives the hidden states of `text.tokens[start:end]`, which are its last tokens
@@ -130,19 +130,19 @@ class Embedder:
         ends = [word.token_end for word in words]
         return first + np.array([starts, ends], np.int64)
 
-    def _hidden_states(self, texts: Iterable[PooledText]) -> Iterator[tuple[_Window, Floats]]:
+    def _hidden_states(self, texts: Iterable[PooledText]) -> Iterator[tuple[_EmbedWindow, Floats]]:
         for batch in batches((window for text in texts for window in self._windows(text)), self.engine):
             runs = [Run(None, window.tokens, window.end - window.start) for window in batch]
             states = self.engine.hidden_states(runs, self.layer)
             bounds = np.cumsum([run.outputs for run in runs])
             yield from zip(batch, np.split(states, bounds[:-1]), strict=True)
 
-    def _windows(self, text: PooledText) -> Iterator[_Window]:
+    def _windows(self, text: PooledText) -> Iterator[_EmbedWindow]:
         """Windows that end every `stride` tokens, and at the text's end. Each is as long as it can be."""
         size = self.engine.config.context_length
         # Tokens before the first span are only context, so pooling by the last token runs one window.
         start = int(text.starts[0]) if len(text.starts) else len(text.tokens)
         for end in (*range(size, len(text.tokens), self.stride), len(text.tokens)):
             if start < end:
-                yield _Window(text, text.tokens[max(0, end - size) : end].tolist(), start, end)
+                yield _EmbedWindow(text, text.tokens[max(0, end - size) : end].tolist(), start, end)
                 start = end

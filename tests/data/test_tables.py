@@ -246,3 +246,15 @@ def test_written_text_cannot_become_a_formula():
         [f"'{text}" for text in risky],
         ["-1.5", "-2.5", "a=b", "a\n=b", "", '["é"]'],
     ]
+
+
+@pytest.mark.parametrize("part", ["\ufefftext,n\nOne,1\n", '\ufeff{"text": "One", "n": 1}\n'])
+def test_joined_files_may_each_have_a_byte_order_mark(save, part):
+    assert cells(read_table(save(part * 2), ["text"])) == [["One", "1"]] * 2
+
+
+def test_a_list_in_a_cell_is_read_as_json_or_as_pandas_writes_it(save):
+    messages = [{"role": "user", "content": 'It\'s "on"\n'}]
+    frame = pd.DataFrame({"messages": [messages, json.dumps(messages), "plain text"]})
+    table = read_table(save(frame.to_csv()), ["messages"])
+    assert [table.nested(row, "messages") for row in table.rows] == [messages, messages, "plain text"]

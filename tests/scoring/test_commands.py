@@ -199,7 +199,10 @@ def test_tokens_at_a_terminal_are_coloured_and_cannot_control_it(run, monkeypatc
         (("score", "a.csv", "text,n\nA b,1\nc,\n", "--group-by", "n"), "line 3: 'n' is missing"),
         (("score", "a.csv", "text,n,c\na,1,x\nb,1,y", "--group-by", "n", "--context-column", "c"), "line 3"),
         (("score", "a.csv", "text,n\nA,1\nb,1.0\n", "--group-by", "n"), "line 3: the group '1.0' is spelled"),
-        (("score", "a.csv", "n,text,\n1,A,b\n1,c,\n", "--group-by", "n"), "line 3: the row above has text"),
+        (
+            ("score", "a.csv", "n,text,\n1,A,b\n1,c,\n", "--group-by", "n"),
+            "line 2: there is text in a column without",
+        ),
         (("score", "a.txt", STORY, "--lines", "--group-by", "n"), "choose one"),
         (("score", "a.bin", b"\xff" * 8), "token id 65535 is outside"),
         (("score", "a.csv", TABLE, "--text-column", "body"), "no column 'body'"),
@@ -239,3 +242,12 @@ def test_lambada_s_last_token_is_an_easier_task(run, lm, oracle):
             break
     result = json.loads(run("lambada", "a.jsonl", json.dumps({"text": decode(tokens)}), "--json")[1])
     assert (result["accuracy"], result["last_token_accuracy"]) == (0, 1)
+
+
+def test_dialogue_in_an_unquoted_corpus_does_not_swallow_rows(run):
+    words = ["He", "said", '"the', "kettle", 'boils."', '"Yes"']
+    table = "text\titem\n" + "".join(f"{word}\t1\n" for word in words)
+    status, out, err = run("score", "a.tsv", table, "--group-by", "item")
+    assert status and not out and "line 4" in err and "--no-quotes" in err
+    rows = json_rows(run("score", "a.tsv", table, "--group-by", "item", "--no-quotes", "--json")[1])
+    assert [row["text"] for row in rows] == words

@@ -131,3 +131,11 @@ def test_mistakes_get_one_line(run, content, options, message):
     status, out, err = run("evaluate", "a.csv", content, *options)
     assert (status, out, err.count("\n")) == (1, "", 1)
     assert message in err
+
+
+def test_choices_may_have_their_own_names_in_each_item():
+    records = [
+        {"question": "Which?", "choices": {"text": ["x", "y", "z"], "label": list(names)}, "answerKey": key}
+        for names, key in (("ABC", "C"), ("123", "1"))
+    ]
+    assert [item.label for item in read_items(table_of(records, "items"), Columns())] == [2, 0]

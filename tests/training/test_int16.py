@@ -15,7 +15,7 @@ from gpt2kit.training import Example
 from gpt2kit.training.cpu_ops import CpuOperations, matmul
 from gpt2kit.training.cross_entropy import linear_cross_entropy
 from gpt2kit.training.objective import Objective
-from gpt2kit.training.sequence_packing import pack
+from gpt2kit.training.sequence_packing import pack_examples
 
 pytestmark = pytest.mark.skipif(not HAS_INT16_DOT, reason="needs 16-bit dot products")
 sizes = st.sampled_from([1, 15, 33, 64, 65, 128, 200])
@@ -69,7 +69,7 @@ def test_attention_and_gelu_have_pytorchs_results_and_gradients(batch, heads, ti
 def test_every_gradient_is_far_closer_to_float32s_than_bfloat16s_is(base, lengths):
     model = gpt2kit.GPTModel.from_pretrained(base)
     rows = [np.random.default_rng(n).integers(257, size=n + 1) for n in lengths]
-    batch = pack([Example(ids[:-1], ids[1:]) for ids in rows], torch.device("cpu"))
+    batch = pack_examples([Example(ids[:-1], ids[1:]) for ids in rows], torch.device("cpu"))
     gradients = []
     for dtype in (torch.float32, torch.int16, torch.bfloat16):
         model.zero_grad()

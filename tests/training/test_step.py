@@ -15,7 +15,7 @@ from gpt2kit.training import Example, Trainer, hardware
 from gpt2kit.training.cross_entropy import linear_cross_entropy
 from gpt2kit.training.objective import Objective
 from gpt2kit.training.pooling import start_from_average
-from gpt2kit.training.sequence_packing import pack
+from gpt2kit.training.sequence_packing import pack_examples
 
 CPU = torch.device("cpu")
 GPT2 = gpt2kit.GPTConfig(50257, 1024, 768, 12, 12, drop_rate=0.0)
@@ -97,7 +97,7 @@ def test_steps_follow_transformers_under_adamw(base, shapes, micro_batch_tokens)
 
 @pytest.mark.parametrize("shapes", [[(24, 24)] * 3, [(30, 4), (7, 7), (19, 12)]])
 def test_bfloat16_gradients_are_close_to_float32_and_the_model_is_left_as_it_was(base, shapes):
-    model, batch, gradients = model_of(base), pack(examples_of(shapes), CPU), []
+    model, batch, gradients = model_of(base), pack_examples(examples_of(shapes), CPU), []
     ids = torch.tensor([[1, 2, 3]])
     before = model(ids)
     for dtype in (torch.float32, torch.bfloat16):
@@ -133,7 +133,9 @@ def test_off_the_cpu_a_pass_uses_fused_attention_and_reads_nothing_back(monkeypa
     monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *a, **k: calls.append(k) or fused(*a, **k))
     with torch.device("meta"):
         model = gpt2kit.GPTModel(gpt2kit.GPTConfig(257, 64, 16, 2, 2, drop_rate=0.0))
-    Objective(model, torch.float32)(pack(examples_of([(9, 3), (4, 4)]), torch.device("meta"))).backward()
+    Objective(model, torch.float32)(
+        pack_examples(examples_of([(9, 3), (4, 4)]), torch.device("meta"))
+    ).backward()
     assert calls == [{"dropout_p": 0.0, "is_causal": True}] * 2
     assert model.tok_emb.weight.grad.shape == (257, 16)
 
@@ -232,13 +234,13 @@ def test_mps_gets_few_shapes_and_the_same_loss(base, monkeypatch):
     mps, move = torch.device("mps"), torch.Tensor.to
     with monkeypatch.context() as patch:
         patch.setattr(torch.Tensor, "to", lambda x, device, **_: move(x, CPU))
-        batches = [pack(examples_of([(n, n // 2 + 1)]), mps) for n in range(1, 1025)]
+        batches = [pack_examples(examples_of([(n, n // 2 + 1)]), mps) for n in range(1, 1025)]
         examples = examples_of([(70, 4), (7, 7), (19, 12)])
-        padded = pack(examples, mps)
+        padded = pack_examples(examples, mps)
     assert len({len(batch.inputs) for batch in batches}) == len({batch.grid for batch in batches}) == 20
     assert len({len(batch.outputs) for batch in batches}) < 20
     objective = Objective(model_of(base), torch.float32)
-    torch.testing.assert_close(objective(padded), objective(pack(examples, CPU)))
+    torch.testing.assert_close(objective(padded), objective(pack_examples(examples, CPU)))
 
 
 def test_running_out_of_memory_on_mps_is_one_clear_error(train, monkeypatch):

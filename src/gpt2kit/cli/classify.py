@@ -71,7 +71,7 @@ def _label_columns(table: "Table", labels: Collection[str]) -> list[str]:
     ]
 
 
-def _verdict(prediction: "Prediction", classifier: "Classifier") -> str | float:
+def _predicted(prediction: "Prediction", classifier: "Classifier") -> str | float:
     """The label, or those of a multi-label model. A model with one output predicts a number."""
     if len(classifier.labels) == 1:
         return prediction.probabilities[prediction.label]
@@ -79,13 +79,13 @@ def _verdict(prediction: "Prediction", classifier: "Classifier") -> str | float:
 
 
 def _print_prediction(prediction: "Prediction", classifier: "Classifier") -> None:
-    verdict = _verdict(prediction, classifier)
-    if isinstance(verdict, float):
-        print(f"{verdict:.4f}")
+    predicted = _predicted(prediction, classifier)
+    if isinstance(predicted, float):
+        print(f"{predicted:.4f}")
         return
     is_regression = classifier.problem_type == "regression"
     if not is_regression:
-        print(escape(verdict) or "(no label is over 50%)")
+        print(escape(predicted) or "(no label is over 50%)")
     highest = sorted(prediction.probabilities.items(), key=lambda pair: -pair[1])[:_LABELS_SHOWN]
     for label, value in highest:
         print(f"{value:{'8.4f' if is_regression else '8.1%'}}  {escape(label)}")
@@ -116,7 +116,7 @@ def _label_rows(table: "Table", column: str, classifier: "Classifier", json: boo
             else:
                 record: list[Any] = [None] * len(ours)
                 if prediction:
-                    record = [_verdict(prediction, classifier), *prediction.probabilities.values()]
+                    record = [_predicted(prediction, classifier), *prediction.probabilities.values()]
                 writer.write([record], [row.cells.get(name) for name in table.columns])
             report(done, len(texts))
     table.note("left {rows} without text unlabelled", empty)

@@ -56,7 +56,8 @@ def embed(
         raise ArgumentError(f"--index needs a file of its own, not {index}")
     table = read_rows(file, text_column, encoding=encoding, header=header)
     column = table.text_column(text_column, exclude=["label"])
-    # An empty text is refused, not left out, so that the vectors line up with the rows.
+    # No row is left out, so that the vectors line up with the rows.
+    table.refuse_spilled_rows()
     texts = [table.text(row, column, required=True).strip() for row in table.rows]
     if not texts:
         raise DataError(f"nothing to embed: {table.name} has no text")

@@ -11,7 +11,7 @@ from gpt2kit.cli.progress import progress_bar
 from gpt2kit.errors import ArgumentError, DataError
 
 if TYPE_CHECKING:
-    from gpt2kit.cli.score_output import Layout
+    from gpt2kit.cli.score_output import OutputOptions
     from gpt2kit.data.tables import Table
     from gpt2kit.language_model import LanguageModel
 
@@ -32,6 +32,9 @@ class RowsGroup:
         bool, Option("--standalone", help="Rows of one word are not running text: score each alone.")
     ] = False
     header: file_options.Header = None
+    no_quotes: Annotated[
+        bool, Option("--no-quotes", help="The table's quotation marks are text, and enclose no cells.")
+    ] = False
 
 
 @options.expand_groups
@@ -71,14 +74,16 @@ def score(
 
     gpt2kit score val.bin -m 124M -m my-model
     """
-    from gpt2kit.cli.score_output import Layout
+    from gpt2kit.cli.score_output import OutputOptions
     from gpt2kit.data.tables import is_table, read_lines, read_table
     from gpt2kit.data.text import name_of, read_text
     from gpt2kit.data.token_files import is_token_file
 
     names = model or ["124M"]
     models = ((name, gpt2kit.load(name, **vars(loading))) for name in names)
-    job = _Job(models, context, stride, Layout(words, tokens, json, names_model=len(names) > 1))
+    command = _ScoreCommand(
+        models, context, stride, OutputOptions(words, tokens, json, names_model=len(names) > 1)
+    )
     has_columns = rows != RowsGroup()
     if words and tokens:
         raise ArgumentError("--words and --tokens are different outputs: choose one")
@@ -87,7 +92,7 @@ def score(
     if file is None:
         if text is None or lines or has_columns:
             raise ArgumentError('name a file to score, or pass --text "A sentence."')
-        job.score_text(text, "--text")
+        command.score_text(text, "--text")
         return
     if text is not None:
         raise ArgumentError("give a file or --text, not both")
@@ -98,24 +103,27 @@ def score(
         )
 
     if lines:
-        job.score_table(read_lines(file, encoding), RowsGroup(standalone=True))
+        command.score_table(read_lines(file, encoding), RowsGroup(standalone=True))
     elif has_columns or is_table(file):
         expected = filter(None, [rows.text_column or "text", rows.context_column, *(rows.group_by or [])])
-        job.score_table(read_table(file, list(expected), encoding=encoding, header=rows.header), rows)
+        table = read_table(
+            file, list(expected), encoding=encoding, header=rows.header, quotes=not rows.no_quotes
+        )
+        command.score_table(table, rows)
     elif is_token_file(file):
-        job.score_token_file(file)
+        command.score_token_file(file)
     else:
-        job.score_text(read_text(file, encoding), name_of(file))
+        command.score_text(read_text(file, encoding), name_of(file))
 
 
 @dataclass
-class _Job:
+class _ScoreCommand:
     """The input is read and checked before any model is loaded. Then each scores it in turn."""
 
     models: Iterator[tuple[str, "LanguageModel"]]
     context: str
     stride: int | None
-    layout: "Layout"
+    shown: "OutputOptions"
 
     def score_text(self, text: str, name: str) -> None:
         from gpt2kit.cli.score_output import TextOutput
@@ -123,10 +131,10 @@ class _Job:
         if not text.strip():
             raise DataError(f"nothing to score: {name} has no text")
         file_options.point_out_no_break_spaces([text])
-        output = TextOutput(self.layout)
+        output = TextOutput(self.shown)
         for model, lm in self.models:
             with progress_bar("Scoring", "tokens") as report:
-                result = lm.score(text, self.context, self.stride, words=self.layout.words, progress=report)
+                result = lm.score(text, self.context, self.stride, words=self.shown.words, progress=report)
             output.write(model, result)
 
     def score_token_file(self, file: str) -> None:
@@ -134,11 +142,11 @@ class _Job:
         from gpt2kit.data.token_files import read_token_file
 
         read_token_file(file)
-        output = TextOutput(replace(self.layout, has_lists=False))
+        output = TextOutput(replace(self.shown, has_lists=False))
         for model, lm in self.models:
             ids = read_token_file(file, lm.config.vocab_size)
             with progress_bar("Scoring", "tokens") as report:
-                result = lm.score(ids, self.context, self.stride, words=self.layout.words, progress=report)
+                result = lm.score(ids, self.context, self.stride, words=self.shown.words, progress=report)
             output.write(model, result)
 
     def score_table(self, table: "Table", rows: RowsGroup) -> None:
@@ -159,9 +167,9 @@ class _Job:
             )
         file_options.point_out_no_break_spaces(" ".join([context, *parts]) for context, parts in stimuli)
 
-        layout = replace(self.layout, has_regions=bool(group_by or context_column))
-        needs_words = layout.words or (layout.has_regions and not layout.tokens)
-        output = TableOutput(layout, table, column)
+        shown = replace(self.shown, has_regions=bool(group_by or context_column))
+        needs_words = shown.words or (shown.has_regions and not shown.tokens)
+        output = TableOutput(shown, table, column)
         for model, lm in self.models:
             with progress_bar("Scoring", "tokens", beside_output=True) as report:
                 output.write(model, score_stimuli(lm.scorer, stimuli, self.stride, needs_words, report))

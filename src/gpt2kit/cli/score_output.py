@@ -12,10 +12,8 @@ from gpt2kit.scoring.display import LEGEND, Segment
 from gpt2kit.scoring.words import NoWordsError, to_bits
 from gpt2kit.system.terminal import escape, token_label
 
-_SUMMARY = [
-    *("n_tokens", "n_words", "n_bytes"),
-    *("logprob", "perplexity", "word_perplexity", "bits_per_byte", "loss"),
-]
+_EXTENT = ["n_tokens", "n_words", "n_bytes"]
+_SUMMARY = [*_EXTENT, "logprob", "perplexity", "word_perplexity", "bits_per_byte", "loss"]
 _REGION = ["bits", "plain_bits", "entropy_bits"]
 _LISTS = ["tokens", "logprobs", "entropies"]
 _WORD = [field.name for field in fields(Word)]
@@ -23,7 +21,7 @@ _TOKEN = ["token", "text", "logprob", "bits", "entropy_bits"]
 
 
 @dataclass(frozen=True)
-class Layout:
+class OutputOptions:
     """What the user asked to see."""
 
     words: bool
@@ -51,65 +49,65 @@ class Layout:
 class TextOutput:
     """Prints the scores of one whole text, a model at a time."""
 
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
-        first = ["model"] if layout.names_model else []
-        self._writer = RecordWriter([*first, *layout.columns], layout.json)
+    def __init__(self, shown: OutputOptions) -> None:
+        self._shown = shown
+        first = ["model"] if shown.names_model else []
+        self._writer = RecordWriter([*first, *shown.columns], shown.json)
 
     def write(self, model: str, score: Score) -> None:
-        layout = self._layout
-        if (layout.words or layout.tokens or layout.json) and not layout.is_coloured:
-            self._writer.write(_records(score, layout), [model] if layout.names_model else [])
+        shown = self._shown
+        if (shown.words or shown.tokens or shown.json) and not shown.is_coloured:
+            self._writer.write(_records(score, shown), [model] if shown.names_model else [])
             return
-        if layout.names_model:
+        if shown.names_model:
             print(f"model                 {escape(model)}")
-        if layout.is_coloured:
+        if shown.is_coloured:
             _print_coloured([score])
         _print_summary(score)
-        if layout.names_model:
+        if shown.names_model:
             print()
 
 
 class TableOutput:
     """Prints a record for each row, word or token of a table, with the row's own cells."""
 
-    def __init__(self, layout: Layout, table: Table, text_column: str) -> None:
-        self._layout = layout
+    def __init__(self, shown: OutputOptions, table: Table, text_column: str) -> None:
+        self._shown = shown
         self._table = table
         self._text_column = text_column
-        is_by_row = not (layout.words or layout.tokens)
+        is_by_row = not (shown.words or shown.tokens)
         self._kept = [name for name in table.columns if is_by_row or name != text_column]
-        first = ["model", "row"] if layout.names_model else ["row"]
-        names = input_names(self._kept, ours=[*first, *layout.columns])
-        self._writer = RecordWriter([*first, *names, *layout.columns], layout.json)
+        first = ["model", "row"] if shown.names_model else ["row"]
+        names = input_names(self._kept, ours=[*first, *shown.columns])
+        self._writer = RecordWriter([*first, *names, *shown.columns], shown.json)
 
     def write(self, model: str, scores: Iterator[Score]) -> None:
         """There is a score for each row that has text."""
-        layout = self._layout
-        if layout.is_coloured:
-            if layout.names_model:
+        shown = self._shown
+        if shown.is_coloured:
+            if shown.names_model:
                 print(escape(model))
             _print_coloured(scores)
             return
-        first = [model] if layout.names_model else []
+        first = [model] if shown.names_model else []
         for row in self._table.rows:
             cells = [*first, row.number, *map(row.cells.get, self._kept)]
             if self._table.text(row, self._text_column).strip():
-                self._writer.write(_records(next(scores), layout, in_cell=True), cells)
-            elif not (layout.words or layout.tokens):
-                self._writer.write([[None] * len(layout.columns)], cells)
+                self._writer.write(_records(next(scores), shown, in_cell=True), cells)
+            elif not (shown.words or shown.tokens):
+                self._writer.write([[None] * len(shown.columns)], cells)
 
 
-def _records(score: Score, layout: Layout, in_cell: bool = False) -> Iterable[list[Any]]:
-    if layout.words:
+def _records(score: Score, shown: OutputOptions, in_cell: bool = False) -> Iterable[list[Any]]:
+    if shown.words:
         # Offsets count from the cell's first character, not from the space that joins it to its context.
         shift = 1 if in_cell and score.text.startswith(" ") else 0
         return ([position, *_word_record(word, shift)] for position, word in enumerate(score.words, 1))
-    if layout.tokens:
-        return _token_records(score, layout.json)
+    if shown.tokens:
+        return _token_records(score, shown.json)
     summary = [getattr(score, name) for name in _SUMMARY]
-    region = _region_totals(score) if layout.has_regions else []
-    return [summary + region + [getattr(score, name) for name in layout.lists]]
+    region = _region_totals(score) if shown.has_regions else []
+    return [summary + region + [getattr(score, name) for name in shown.lists]]
 
 
 def _word_record(word: Word, shift: int) -> list[Any]:

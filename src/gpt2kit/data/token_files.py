@@ -77,7 +77,8 @@ def _map_bin(path: Path) -> NDArray:
     data = np.memmap(path, np.uint8, mode="r")
     magic = int.from_bytes(data[:4], "little")
     if magic in _LLMC_TYPES:
-        count, kind = int.from_bytes(data[8:12], "little"), np.dtype(_LLMC_TYPES[magic])
+        count = int.from_bytes(data[8:12], "little")
+        kind = np.dtype(_LLMC_TYPES[magic])
         if len(data) != _LLMC_HEADER_BYTES + count * kind.itemsize:
             raise DataError(
                 f"{path} does not have the {count:,} tokens that its header states: copy it again"

@@ -1,11 +1,8 @@
 """Test items from a table: multiple choice, as HellaSwag has it, and minimal pairs, as BLiMP has them."""
 
-import ast
-import json
 import re
 import string
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from gpt2kit.data.tables import Row, Table
@@ -58,13 +55,14 @@ def read_items(table: Table, named: Columns, label_format: str | None = None) ->
     choices = [_choices(table, row, choice_columns) for row in rows]
     # A number beside a list is an index into it. Columns may be counted from either 0 or 1.
     formats = ["0", "letter", "text"] if len(choice_columns) == 1 else list(LABEL_FORMATS)
-    labels = _read_labels(table, rows, label, choices, [label_format] if label_format else formats)
+    written = [_label(table, row, label, choice_columns[0]) for row in rows]
+    labels = _read_labels(table, rows, written, choices, [label_format] if label_format else formats)
     items = [
         Item(row.number, table.text(row, context).strip(), own, index)
         for row, own, index in zip(rows, choices, labels, strict=True)
     ]
     if not any(named) and all(map(table.find, ("activity_label", "ctx_a", "ctx_b"))):
-        return [_as_the_harness_asks(table, row, item) for row, item in zip(rows, items, strict=True)]
+        return [_in_lm_eval_format(table, row, item) for row, item in zip(rows, items, strict=True)]
     return items
 
 
@@ -98,7 +96,7 @@ def _choices(table: Table, row: Row, columns: list[str]) -> list[str]:
         while not choices[-1]:
             choices.pop()
     else:
-        values = _as_list(row.cells[columns[0]])
+        values = _as_list(table.nested(row, columns[0]))
         if values is None:
             raise table.error(row, f'{columns[0]!r} is not a list of texts: write it as ["one", "two"]')
         choices = [as_text(value).strip() for value in values]
@@ -110,12 +108,16 @@ def _choices(table: Table, row: Row, columns: list[str]) -> list[str]:
 def _as_list(value: Any) -> list[Any] | None:
     if isinstance(value, dict):  # as ARC and OpenBookQA have them
         value = value.get("text")
-    # In CSV a list is spelled as JSON, or by pandas as Python. NumPy's, without commas, is neither.
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-            value = parse(value) if isinstance(value, str) else value
     is_flat = isinstance(value, list) and not any(isinstance(item, list | dict) for item in value)
     return value if is_flat else None
+
+
+def _label(table: Table, row: Row, column: str, choice_column: str) -> str:
+    """ARC names each item's choices, some from A and some from 1. Its labels all become letters."""
+    label = table.text(row, column).strip()
+    choices = row.cells[choice_column]
+    names = choices.get("label") if isinstance(choices, dict) else None
+    return chr(ord("A") + names.index(label)) if isinstance(names, list) and label in names else label
 
 
 def _by_number(label: str, first: int) -> int | None:
@@ -140,12 +142,11 @@ LABEL_FORMATS: dict[str, Callable[[str, list[str]], int | None]] = {
 
 
 def _read_labels(
-    table: Table, rows: list[Row], column: str, choices: list[list[str]], formats: list[str]
+    table: Table, rows: list[Row], labels: list[str], choices: list[list[str]], formats: list[str]
 ) -> list[int]:
     """The labels in the one format that fits every row."""
     if not set(formats) <= set(LABEL_FORMATS):
         raise ArgumentError(f"--label-format must be 0, 1, letter or text, not {formats[0]!r}")
-    labels = [table.text(row, column).strip() for row in rows]
     readings = {name: _read_until_misfit(LABEL_FORMATS[name], labels, choices) for name in formats}
     fitting = {name: indexes for name, indexes in readings.items() if len(indexes) == len(rows)}
     if not fitting:
@@ -176,7 +177,7 @@ def _read_until_misfit(
     return indexes
 
 
-def _as_the_harness_asks(table: Table, row: Row, item: Item) -> Item:
+def _in_lm_eval_format(table: Table, row: Row, item: Item) -> Item:
     """An item of HellaSwag's own file, in the wording that lm-evaluation-harness's figures are for."""
     activity, sentences, subject = (
         table.text(row, table.column(name)) for name in ("activity_label", "ctx_a", "ctx_b")

@@ -40,10 +40,11 @@ class Accuracy:
     @classmethod
     def of(cls, answers: Sequence[Answer]) -> "Accuracy":
         """The totals of one or more answers."""
-        predicted = np.array([(a.predicted, a.predicted_norm, a.predicted_token_norm) for a in answers])
-        labels = np.array([[answer.label] for answer in answers])
-        counts = np.count_nonzero(predicted == labels, axis=0)
-        return cls(len(answers), *counts.tolist(), *(counts / len(answers)).tolist())
+        items = len(answers)
+        plain = sum(answer.predicted == answer.label for answer in answers)
+        norm = sum(answer.predicted_norm == answer.label for answer in answers)
+        token_norm = sum(answer.predicted_token_norm == answer.label for answer in answers)
+        return cls(items, plain, norm, token_norm, plain / items, norm / items, token_norm / items)
 
 
 def answer_each(scorer: Scorer, items: Sequence[Item], progress: Progress | None = None) -> Iterator[Answer]:

@@ -51,6 +51,7 @@ class Score:
 
     @property
     def n_tokens(self) -> int:
+        """How many were scored."""
         return len(self._passage.tokens)
 
     @fork_safe_cached_property

@@ -42,6 +42,8 @@ def read_stimuli(
         context: What comes before that, for every text.
     """
     rows = table.complete_rows(text_column)
+    if group_by:
+        _check_no_row_is_lost(table, text_column)
     stimuli = []
     for group in _groups(table, rows, group_by) if group_by else ([row] for row in rows):
         own_context = _context_of(table, group, context_column) if context_column else ""
@@ -50,15 +52,23 @@ def read_stimuli(
     return stimuli
 
 
+def _check_no_row_is_lost(table: Table, text_column: str) -> None:
+    """The rest of its group would be scored without it."""
+    table.refuse_spilled_rows()
+    for row in table.rows:
+        text = table.text(row, text_column)
+        if "\t" in text and "\n" in text:  # as dialogue gives in a TSV file that has no quoting
+            raise table.error(
+                row,
+                "a quotation that starts here makes several lines one cell: "
+                "pass --no-quotes if they are rows, or take the tabs out of the cell",
+            )
+
+
 def _groups(table: Table, rows: list[Row], columns: Sequence[str]) -> list[list[Row]]:
     def names_of(row: Row) -> list[str]:
         return [table.text(row, column, required=True).strip() for column in columns]
 
-    for number, row in enumerate(table.rows, 1):
-        if row.number != number:  # the reader left one out, and the rest of its group would lack it
-            raise table.error(
-                row, "the row above has text in a column without a name: name the column, or quote the text"
-            )
     groups: list[list[Row]] = []
     last_seen: dict[tuple[str, ...], int] = {}  # the index of the latest group with these names
     returning = []

@@ -73,7 +73,7 @@ def predict(
     windows = (
         _Window(index, number == 0, tokens, targets)
         for index, passage in enumerate(passages)
-        for number, (tokens, targets) in enumerate(_cut(passage, size, int(stride), past_end))
+        for number, (tokens, targets) in enumerate(_windows_of(passage, size, int(stride), past_end))
     )
     total = sum(len(passage.tokens) for passage in passages)
     finished = 0  # tokens, in the passages that have been yielded
@@ -107,7 +107,9 @@ def _score_batch(prefix_cache: PrefixCache, batch: list[_Window], top: int, grou
     return prefix_cache.engine.score(runs, targets, top, groups)
 
 
-def _cut(passage: Passage, size: int, stride: int, past_end: bool) -> Iterator[tuple[list[int], list[int]]]:
+def _windows_of(
+    passage: Passage, size: int, stride: int, past_end: bool
+) -> Iterator[tuple[list[int], list[int]]]:
     """Windows are `tokens[s : s + size + 1]`. Each predicts the tokens that no earlier one did."""
     # A long context gives up its start, or the text could land at the front of a window and see none of it.
     context = passage.context[-max((size + 1) // 2, size + 1 - len(passage.tokens)) :]

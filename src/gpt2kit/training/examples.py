@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
@@ -84,7 +85,7 @@ def nothing_to_hold_out(name: str) -> DataError:
 
 
 def steps_per_epoch(n_examples: int, batch_size: int) -> int:
-    return -(-n_examples // batch_size)
+    return math.ceil(n_examples / batch_size)
 
 
 def shuffled_batches(n_examples: int, batch_size: int, seed: int, first_step: int = 0) -> Iterator[NDArray]:

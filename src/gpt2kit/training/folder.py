@@ -65,7 +65,7 @@ class RunFolder:
         """Lets other runs use the folder."""
         self._lock.release()
 
-    def inspect(self) -> SavedRun | None:
+    def saved_run(self) -> SavedRun | None:
         """The run to go on with, if there is one. Refuses a folder in which something would be lost."""
         if self.path.exists() and not self.path.is_dir():
             raise ArgumentError(f"{self.name} is a file: --out names a folder")
@@ -77,7 +77,7 @@ class RunFolder:
         saved = self._read_record()
         if saved and self._resume:
             return saved
-        if not (saved and saved.step) and all(map(self._is_a_runs, self.path.iterdir())):
+        if not (saved and saved.step) and all(map(self._was_written_by_run, self.path.iterdir())):
             return None
         if self._resume:
             raise ArgumentError(
@@ -90,10 +90,10 @@ class RunFolder:
         """Only one model and one run may be replaced: not other files that happen to have their names."""
         check_replaceable(self.path)
         for path in (self._run, self._metrics, self._plot):
-            if path.exists() and not self._is_a_runs(path):
+            if path.exists() and not self._was_written_by_run(path):
                 raise ArgumentError(f"{path} is not part of a gpt2kit run: move it, or choose another --out")
 
-    def _is_a_runs(self, path: Path) -> bool:
+    def _was_written_by_run(self, path: Path) -> bool:
         """Whether a run wrote this, as against the user. A run writes its record before anything else."""
         if self._record.is_file():
             has_state = any(self._run.glob("step-*.safetensors"))  # in case the record is damaged
@@ -123,7 +123,7 @@ class RunFolder:
             self._run.mkdir(parents=True, exist_ok=True)
             with suppress(Timeout):
                 self._lock.acquire()
-        if not self._lock.is_locked or self.inspect() != inspected:
+        if not self._lock.is_locked or self.saved_run() != inspected:
             raise ArgumentError(f"another run is using {self.name}: stop it, or choose another --out")
         shutil.rmtree(self._run / "partial", ignore_errors=True)  # where version 0.1 staged its files
         kept = [record for record in self.read_metrics() if run.step and record["step"] <= run.step]
@@ -132,10 +132,12 @@ class RunFolder:
             path.write_text("".join(json.dumps(record) + "\n" for record in kept))
 
     def append_metrics(self, record: Mapping[str, Any]) -> None:
+        """Adds a line to metrics.jsonl."""
         with self._writing(), self._metrics.open("a") as file:
             file.write(json.dumps(record) + "\n")
 
     def read_metrics(self) -> list[dict[str, Any]]:
+        """The whole lines of metrics.jsonl."""
         records = []
         with suppress(FileNotFoundError, ValueError, KeyError, TypeError), self._metrics.open() as file:
             for line in file:  # a killed run's last line may be cut short
@@ -144,10 +146,12 @@ class RunFolder:
         return records
 
     def save_model(self, checkpoint: Checkpoint) -> None:
+        """Replaces the folder's model."""
         with self._writing():
             save_model(checkpoint, self.path)
 
     def save_plot(self, png: bytes) -> None:
+        """Replaces loss.png."""
         with self._replacing(self._plot) as path:
             path.write_bytes(png)
 
@@ -160,6 +164,7 @@ class RunFolder:
         self._write_record(run)
 
     def load_state(self, run: SavedRun, state: Mapping[str, Tensor]) -> None:
+        """Copies the saved weights and optimiser state into these tensors."""
         path = self._state_file(run)
         try:
             for name, tensor in state.items():

@@ -74,7 +74,7 @@ class TrainingLoop:
                 else:
                     self._check_latest_update()
                     self._report(record, {})
-                # The processes must agree, although a signal may reach only one and their clocks differ.
+                # The processes must agree: a signal to any stops all, and the main one's clock decides.
                 is_due = time.monotonic() - last_save >= settings.save_every
                 signals, dues = zip(*self.world.all_gather((max(received, default=0), is_due)), strict=True)
                 stop = max(signals)
@@ -129,7 +129,7 @@ class TrainingLoop:
         now = self._evaluate()
         self._check_divergence(now["loss"] < run.loss_limit, f"the held-out loss is {now['loss']:.4g}")
         self._report(record, now)
-        if not run.best or _merit(now) > _merit(run.best):
+        if not run.best or _ranking_key(now) > _ranking_key(run.best):
             run.best = now
         if now is run.best or settings.keep == "last" or self._is_as_accurate(now):
             self._save_model()
@@ -190,7 +190,7 @@ class TrainingLoop:
             )
 
 
-def _merit(evaluation: dict[str, Any]) -> tuple[float, float]:
+def _ranking_key(evaluation: dict[str, Any]) -> tuple[float, float]:
     return evaluation.get("accuracy", 0), -evaluation["loss"]
 
 

@@ -20,7 +20,7 @@ def count_frozen_blocks(model: GPTModel) -> int:
     if model.tok_emb.weight.requires_grad or model.pos_emb.weight.requires_grad:
         return 0
     trained = [any(p.requires_grad for p in block.parameters()) for block in model.trf_blocks]
-    return [*trained, True].index(True)
+    return trained.index(True) if any(trained) else len(trained)
 
 
 class Objective(nn.Module):
@@ -28,7 +28,9 @@ class Objective(nn.Module):
 
     def __init__(self, model: GPTModel, dtype: torch.dtype) -> None:
         super().__init__()
-        self.model, self.dtype, self.n_frozen_blocks = model, dtype, count_frozen_blocks(model)
+        self.model = model
+        self.dtype = dtype
+        self.n_frozen_blocks = count_frozen_blocks(model)
 
     def forward(self, batch: PackedBatch) -> Tensor:
         if self.model.config.n_labels:
@@ -62,7 +64,8 @@ class Objective(nn.Module):
     @contextmanager
     def _adapted(self, batch: PackedBatch) -> Iterator[None]:
         """Fits the model to this batch and device for one pass, and leaves it as it was."""
-        model, device = self.model, batch.inputs.device.type
+        model = self.model
+        device = batch.inputs.device.type
         attends = [partial(attend_packed, layer.attend, batch) for layer in model.attention_layers]
         with model.override_attention(attends), attention_without_cudnn(), ExitStack() as stack:
             if self.dtype == torch.bfloat16:

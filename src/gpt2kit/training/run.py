@@ -41,7 +41,7 @@ class TrainingRun:
         self.folder = folder
         self.world = world
         self.log = log
-        self.saved = saved = world.run_on_main(folder.inspect)
+        self.saved = saved = world.run_on_main(folder.saved_run)
         self.settings = resumed_settings(task, given, saved.settings) if saved else new_settings(task, given)
         self.sources = sources.or_recorded(saved.sources if saved else {"model": "124M"})
         if world.size == 1:

@@ -35,7 +35,9 @@ def padded_size(size: int, device: torch.device) -> int:
     return size + -size % multiple
 
 
-def pack(examples: Sequence[Example], device: torch.device, prefix_share: float = 0.0) -> PackedBatch:
+def pack_examples(
+    examples: Sequence[Example], device: torch.device, prefix_share: float = 0.0
+) -> PackedBatch:
     """`prefix_share` of a label's weight is spread over every position of its text, more towards the end."""
     lengths = [len(example.tokens) for example in examples]
     width = padded_size(max(lengths), device) if device.type == "mps" else max(lengths)

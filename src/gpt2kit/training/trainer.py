@@ -13,7 +13,7 @@ from gpt2kit.training.distributed import World
 from gpt2kit.training.examples import Example
 from gpt2kit.training.hardware import arithmetic
 from gpt2kit.training.objective import Objective
-from gpt2kit.training.sequence_packing import pack
+from gpt2kit.training.sequence_packing import pack_examples
 
 # A classifier also learns to give the label before a text has ended. That costs nothing, since those
 # positions are computed anyway, and with little data it makes the result far steadier from seed to seed.
@@ -92,7 +92,9 @@ class Trainer:
         total = torch.zeros((), device=self.device)
         for part in parts:
             with self.ddp.no_sync() if self.ddp and part is not parts[-1] else nullcontext():
-                loss = (self.ddp or self.objective)(pack(part, self.device, self.prefix_share)) * weight
+                loss = (self.ddp or self.objective)(
+                    pack_examples(part, self.device, self.prefix_share)
+                ) * weight
                 (loss * self.world.size).backward()  # DDP takes the mean of the processes
             total += loss.detach()
         if self.clip:
@@ -109,7 +111,7 @@ class Trainer:
         self.objective.eval()
         total = torch.zeros((), device=self.device)
         for part in self._micro_batches(examples[self.world.rank :: self.world.size]):
-            total += self.objective(pack(part, self.device))
+            total += self.objective(pack_examples(part, self.device))
         return float(self.world.all_reduce(total)) / sum(example.n_targets for example in examples)
 
     @torch.no_grad()
@@ -118,7 +120,7 @@ class Trainer:
         self.objective.eval()
         parts = self._micro_batches(examples)
         return torch.cat(
-            [self.objective.label_logits(pack(part, self.device))[: len(part)] for part in parts]
+            [self.objective.label_logits(pack_examples(part, self.device))[: len(part)] for part in parts]
         )
 
     @torch.no_grad()
@@ -126,7 +128,9 @@ class Trainer:
         """The examples with the frozen blocks' output in place of their tokens, to be used in every epoch."""
         self.objective.eval()
         for part in self._micro_batches(examples):
-            hidden = self.objective.hidden_states(pack(part, self.device), self.objective.n_frozen_blocks)
+            hidden = self.objective.hidden_states(
+                pack_examples(part, self.device), self.objective.n_frozen_blocks
+            )
             rows = hidden.cpu().numpy()
             for tokens, targets in part:
                 yield Example(rows[: len(tokens)], targets)

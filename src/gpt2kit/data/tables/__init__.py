@@ -25,7 +25,12 @@ def is_table(source: Source) -> bool:
 
 
 def read_table(
-    source: Source, expected: Collection[str] = (), *, encoding: str | None = None, header: bool | None = None
+    source: Source,
+    expected: Collection[str] = (),
+    *,
+    encoding: str | None = None,
+    header: bool | None = None,
+    quotes: bool = True,
 ) -> Table:
     """Read a table, cell for cell.
 
@@ -34,6 +39,7 @@ def read_table(
         expected: Column names that may be there, in any letter case. A row that has one is the header.
         encoding: As for `read_text`.
         header: Whether the first row names the columns. By default that must be plain from the file.
+        quotes: If False, quotation marks in CSV or TSV are text, and enclose nothing.
 
     Returns:
         A table with at least one row. Its `notes` are for the user to see.
@@ -44,10 +50,10 @@ def read_table(
         from gpt2kit.data.tables.workbook import read_workbook
 
         return _require_rows(read_workbook(Path(source), names, header))
-    text = read_text(source, encoding)
+    text = read_text(source, encoding).replace("\n\ufeff", "\n")  # joined files keep their byte-order marks
     if suffix in _JSON_SUFFIXES or _JSON_START.match(text):
         return _require_rows(parse_json(name_of(source), text))
-    return _require_rows(parse_delimited(name_of(source), text, names, header))
+    return _require_rows(parse_delimited(name_of(source), text, names, header, quotes))
 
 
 def read_lines(source: Source, encoding: str | None = None) -> Table:

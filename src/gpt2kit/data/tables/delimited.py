@@ -20,14 +20,21 @@ _EXCEL_HINT = re.compile(r"sep=(.)\n")
 csv.field_size_limit(2**31 - 1)  # a cell may hold a whole document
 
 
-def parse_delimited(name: str, text: str, names: Collection[str], header: bool | None) -> Table:
-    """The table in a file's text. `names` and `header` are as for `from_grid`."""
+def parse_delimited(name: str, text: str, names: Collection[str], header: bool | None, quotes: bool) -> Table:
+    """The table in a file's text. The arguments are as for `from_grid` and `read_table`."""
     if hint := _EXCEL_HINT.match(text):
         separator = hint[1]
         text = text[hint.end() - 1 :]  # its line end stays, so that lines keep their numbers
     else:
         separator = _choose_separator(name, text, names)
-    rows = _split(name, text, separator, _has_spaced_header(text, separator, names))
+    # Files with tabs or one column are often written without quoting. Their quotes are then text.
+    if quotes and separator in ("\t", _ONE_COLUMN):
+        quotes = _follows_quoting_rules(text, separator)
+    dialect = {
+        "quoting": csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
+        "skipinitialspace": _has_spaced_header(text, separator, names),
+    }
+    rows = list(_rows(name, text, delimiter=separator, strict=True, **dialect))
     if not rows:
         return Table(name, [], [])
     _check_widths(name, rows, separator, names)
@@ -91,15 +98,6 @@ def _follows_quoting_rules(text: str, separator: str) -> bool:
     """Whether every quote encloses a whole cell, or is doubled inside such a cell (RFC 4180)."""
     other = f"[^{re.escape(separator)}\n]"
     return '"' not in re.sub(f'"(?<!{other}")[^"]*(?:""[^"]*)*"(?!{other})', "", text)
-
-
-def _split(name: str, text: str, separator: str, is_spaced: bool) -> list[GridRow]:
-    """Files with tabs or one column are often written without quoting. Their quotes are then text."""
-    is_unquoted = separator in ("\t", _ONE_COLUMN) and not _follows_quoting_rules(text, separator)
-    quoting = csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL
-    return list(
-        _rows(name, text, delimiter=separator, quoting=quoting, skipinitialspace=is_spaced, strict=True)
-    )
 
 
 def _rows(name: str, text: str, **dialect: Any) -> Iterator[GridRow]:

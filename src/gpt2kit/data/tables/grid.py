@@ -89,15 +89,14 @@ def from_grid(
     width = _table_width(headings, body)
     columns = name_columns(headings[:width], body)
     table = Table(name, list(columns.values()), [], has_header, unit)
-    spilled = []
     for number, row in enumerate(body, 1):
         if row.has_values_past(width):
-            spilled.append(row.line)
+            table.spilled_lines.append(row.line)
         else:
             cells = {column: row.cells[place] for place, column in columns.items() if place < len(row.cells)}
             table.rows.append(Row(number, row.line, cells))
     table.note_lines("read {rows} as a title or header", passed_over)
-    table.note_lines("left out {rows} with text that spills into columns without a name", spilled)
+    table.note_lines("left out {rows} with text that spills into columns without a name", table.spilled_lines)
     return table
 
 

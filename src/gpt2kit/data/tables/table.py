@@ -1,8 +1,10 @@
 """The one form that every table takes, whatever its file format."""
 
+import ast
 import json
 import unicodedata
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +20,8 @@ def fold(name: str) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Row:
+    """One row of data."""
+
     number: int  # from 1, among the rows of data
     line: int  # where it starts in the file, in the table's `unit`
     cells: dict[str, Any]  # strings from CSV; any value from JSON. A short row lacks its last columns.
@@ -25,12 +29,15 @@ class Row:
 
 @dataclass(frozen=True)
 class Table:
+    """Named columns, and the rows of data under them."""
+
     name: str
     columns: list[str]  # distinct; a column without a name is called by its place: "1", "2", ...
     rows: list[Row]  # without those that are wholly empty
     has_header: bool = True
     unit: str = "line"  # what `Row.line` counts: a file's lines, a sheet's rows, or a list's items
     notes: list[str] = field(default_factory=list)  # for the user: all that was passed over or left out
+    spilled_lines: list[int] = field(default_factory=list)  # of rows left out for text past the last column
 
     def find(self, name: str) -> str | None:
         """The column with this name in any letter case, or at this place, counting from 1."""
@@ -78,6 +85,20 @@ class Table:
         if required and not text.strip():
             raise self.error(row, f"{column!r} is missing or empty: fill it in or remove the row")
         return text
+
+    def nested(self, row: Row, column: str) -> Any:
+        """A cell's list or object. CSV spells one as JSON, or from pandas as Python. Other text stays."""
+        value = row.cells.get(column)
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+                value = parse(value) if isinstance(value, str) else value
+        return value
+
+    def refuse_spilled_rows(self) -> None:
+        """For a use in which a row that is left out would make the others' results wrong."""
+        if self.spilled_lines:
+            message = "there is text in a column without a name: name the column, or quote the text"
+            raise line_error(self.name, self.spilled_lines[0], message, self.unit)
 
     def complete_rows(self, *columns: str) -> list[Row]:
         """The rows that have a value in every one of these columns. The others are counted in `notes`."""

@@ -1,8 +1,6 @@
 """A row's conversation, in OpenAI's spelling (`messages`) or ShareGPT's (`conversations`)."""
 
-import json
 import unicodedata
-from contextlib import suppress
 from typing import Any
 
 from gpt2kit.data.tables import Row, Table
@@ -11,15 +9,12 @@ from gpt2kit.generation.chat import check_messages
 from gpt2kit.training.tasks.rows import Record, Turn
 
 COLUMNS = ("messages", "conversations", "conversation")
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant"}
+_SHAREGPT_ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model"), "assistant")
 
 
 def read_conversation(table: Table, row: Row, column: str) -> Record:
     """The row's turns, up to the last that is learned. With an empty turn or no answer, it has no turns."""
-    messages = row.cells[column]
-    if isinstance(messages, str):  # a cell of a CSV file or a workbook
-        with suppress(ValueError, RecursionError):
-            messages = json.loads(messages)
+    messages = table.nested(row, column)
     if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
         raise table.error(
             row, f'{column!r} must be a list like [{{"role": "user", "content": "Hello"}}, ...]'

@@ -91,7 +91,10 @@ def text_files(files: Iterable[Path], corpus: Corpus) -> list[Path]:
     left_out: dict[str, list[Path]] = {"empty": [], "not text": []}
     for file in files:
         try:
-            (kept if _has_text(file, corpus) else left_out["empty"]).append(file)
+            if _has_text(file, corpus):
+                kept.append(file)
+            else:
+                left_out["empty"].append(file)
         except NotTextError:
             left_out["not text"].append(file)
     for reason, paths in left_out.items():

@@ -66,24 +66,29 @@ def tokenize(corpus: Corpus, eval_corpus: Corpus | None, base: Checkpoint, setti
     notes = corpus.notes
     if eval_corpus:
         held_out = Windows(eval_ids, windows.length)
-        apart = np.isin(windows.keys(typecode), held_out.keys(typecode))
-        if apart.all() or not held_out:
+        is_excluded = np.isin(windows.keys(typecode), held_out.keys(typecode))
+        if is_excluded.all() or not held_out:
             raise DataError(f"{eval_corpus.name} is too short, or the same as {corpus.name}: give other text")
-        if apart.any():
-            notes.append(f"{corpus.name}: left out {counted(apart.sum(), 'window')} found in --eval-data")
+        if is_excluded.any():
+            notes.append(
+                f"{corpus.name}: left out {counted(is_excluded.sum(), 'window')} found in --eval-data"
+            )
         notes += eval_corpus.notes
     elif settings.eval_fraction == 0:
-        apart = np.zeros(len(windows), bool)
-        held_out = windows[apart]
+        is_excluded = np.zeros(len(windows), bool)
+        held_out = windows[is_excluded]
     else:
         wanted = settings.held_out_count(len(windows), _HELD_OUT_TOKENS // windows.length)
-        apart = hold_out(windows.keys(typecode), wanted, settings.seed)
-        if not apart.any():
+        is_excluded = hold_out(windows.keys(typecode), wanted, settings.seed)
+        if not is_excluded.any():
             raise nothing_to_hold_out(corpus.name)
-        held_out = windows[apart]
+        held_out = windows[is_excluded]
     # A model that was tuned on instructions now continues text again, so it loses both its templates.
     return Dataset(
-        windows[~apart], held_out, notes, chat_template=None if base.template else base.chat_template
+        windows[~is_excluded],
+        held_out,
+        notes,
+        chat_template=None if base.template else base.chat_template,
     )
 
 
