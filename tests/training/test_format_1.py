@@ -75,6 +75,10 @@ def test_texts_are_decoded_and_tokenized_as_they_were(resume, task):
     resume(task, FILES[task])
 
 
+def test_an_adapter_beside_the_starting_model_is_still_not_applied(resume):
+    resume("classify", {"data": TABLES["clean"], "base/adapter_config.json": b'{"peft_type": "LORA"}'})
+
+
 def test_a_run_that_this_version_has_saved_again_still_reads_as_it_began(resume):
     def stop(step, total, note):
         if step == 4:

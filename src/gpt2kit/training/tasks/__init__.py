@@ -83,12 +83,9 @@ def prepare(sources: Sources, settings: Settings, out: Path) -> tuple[Dataset, C
     if sources.eval_data is not None and settings.eval_fraction is not None:
         raise ArgumentError("--eval-data and --eval-fraction both say what to hold out: give one")
     task = _TASKS[settings.task]
-    is_format_1 = settings.began_in_format == 1
-    parts = [
-        format_1.read(data, settings, out) if is_format_1 and isinstance(data, str | os.PathLike) else data
-        for data in (sources.data, sources.eval_data)
-    ]
-    train, held_out = task.read(*parts, settings, out)
+    if is_format_1 := settings.began_in_format == 1:
+        sources = _as_format_1_read(sources, settings, out)
+    train, held_out = task.read(sources.data, sources.eval_data, settings, out)
     has_ids = isinstance(train, Corpus) and train.load_ids
     if settings.vocab_size and not (settings.tokenizer or has_ids):
         raise ArgumentError(
@@ -96,9 +93,7 @@ def prepare(sources: Sources, settings: Settings, out: Path) -> tuple[Dataset, C
         )
     base = _open_base(sources, settings)
     if is_format_1 and (out / "model.safetensors").is_file():
-        # The run must go on with the ids that it began with, which the tokenizer that it saved still gives.
-        saved = describe(out)
-        base = use_tokenizer(replace(base, generation_config=saved.generation_config), saved.tokenizer)
+        base = replace(base, generation_config=describe(out).generation_config)  # its start and end tokens
     if settings.from_scratch:
         base = _new_model(base, _new_tokenizer(train, held_out, settings), settings)
     check_base(base, settings)
@@ -108,6 +103,17 @@ def prepare(sources: Sources, settings: Settings, out: Path) -> tuple[Dataset, C
         _check_vocabulary(dataset, base)
         base = use_tokenizer(base, base.tokenizer.with_chat_template(dataset.chat_template))
     return dataset, base
+
+
+def _as_format_1_read(sources: Sources, settings: Settings, out: Path) -> Sources:
+    """What a run of that format began with. The tokenizer that it saved still gives the same ids."""
+    data: dict[str, Any] = {
+        name: format_1.read(source, settings, out)
+        for name in ("data", "eval_data")
+        if isinstance(source := getattr(sources, name), str | os.PathLike)
+    }
+    tokenizer = out if (out / "model.safetensors").is_file() else sources.tokenizer
+    return sources._replace(**data, model=format_1.without_adapter(sources.model), tokenizer=tokenizer)
 
 
 def _open_base(sources: Sources, settings: Settings) -> Checkpoint:

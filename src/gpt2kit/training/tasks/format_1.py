@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from gpt2kit.checkpoints import Checkpoint
 from gpt2kit.data.tables import Row, Table
@@ -50,6 +51,14 @@ def read(source: Source, settings: Settings, out: Path) -> Table | Corpus:
     else:
         corpus.documents = [path if path.is_file() else "".join(_pieces(source))]
     return corpus
+
+
+def without_adapter(model: Any) -> Any:
+    """The weights that the run began from: an adapter beside them was not applied."""
+    if isinstance(model, str | Path) and Path(model, "adapter_config.json").is_file():
+        files = (Path(model, name) for name in ("model.safetensors", "pytorch_model.bin"))
+        return next(filter(Path.is_file, files), model)
+    return model
 
 
 def with_plain_tokenizer(base: Checkpoint) -> Checkpoint:
