@@ -13,11 +13,9 @@ def html_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """A table with a heading for each column, aligned to the left."""
 
     def row(tag: str, cells: Sequence[str]) -> str:
-        return (
-            "<tr>"
-            + "".join(f'<{tag} style="text-align:left">{escape(cell)}</{tag}>' for cell in cells)
-            + "</tr>"
-        )
+        style = "text-align:left;padding-right:1em"
+        elements = "".join(f'<{tag} style="{style}">{escape(cell)}</{tag}>' for cell in cells)
+        return f"<tr>{elements}</tr>"
 
     body = "".join(row("td", cells) for cells in rows)
     return f'<table class="tex2jax_ignore mathjax_ignore">{row("th", columns)}{body}</table>'
