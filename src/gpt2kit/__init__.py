@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from gpt2kit.modules.checking import check
     from gpt2kit.training import finetune
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Error",
     "GPTConfig",

@@ -38,7 +38,7 @@ def apply_functions(x, out, count):
         simd.store(floats(out) + i, elementwise.exp(vector))
         simd.store(floats(out) + count + i, elementwise.gelu_tanh(vector))
         simd.store(floats(out) + 2 * count + i, elementwise.gelu(vector))
-        simd.store(floats(out) + 3 * count + i, elementwise.rough_exp(0.0 - abs(vector)))
+        simd.store(floats(out) + 3 * count + i, elementwise.approximate_exp(0.0 - abs(vector)))
 
 
 @numba.njit
@@ -175,7 +175,7 @@ def test_functions_of_a_vector():
     np.testing.assert_allclose(out[1], exact * (1 + bent) / 2, atol=1e-6)
     np.testing.assert_allclose(out[2], [n * (1 + math.erf(n / math.sqrt(2))) / 2 for n in exact], atol=1e-6)
     excess = out[3] / np.exp(-abs(exact))
-    assert excess.min() > 1.0001 and excess.max() < elementwise.ROUGH_EXCESS - 0.0001
+    assert excess.min() > 1.0001 and excess.max() < elementwise.EXP_MAX_RATIO - 0.0001
 
 
 @given(

@@ -141,13 +141,14 @@ def check_runs(runs: Sequence[Run], config: GPTConfig) -> None:
         caches = [id(run.cache) for run in runs if run.cache is not None]
         if len(set(caches)) < len(caches):
             raise ArgumentError("two runs in one call cannot share a cache")
-    for cache, tokens, outputs, _, _, parents in runs:
-        start, room = (cache.length, cache.capacity) if cache else (0, config.context_length)
-        room = min(room, config.context_length)
-        if not 0 <= start < start + len(tokens) <= room:
-            raise ArgumentError(f"cannot run {len(tokens)} tokens after {start} in a window of {room}")
-        if not 0 <= outputs <= len(tokens):
-            raise ArgumentError(f"cannot make {outputs} predictions from {len(tokens)} tokens")
-        if parents and not _is_tree(parents, outputs):
+    for run in runs:
+        count = len(run.tokens)
+        start = run.cache.length if run.cache else 0
+        room = min(run.cache.capacity, config.context_length) if run.cache else config.context_length
+        if not 0 <= start < start + count <= room:
+            raise ArgumentError(f"cannot run {count} tokens after {start} in a window of {room}")
+        if not 0 <= run.outputs <= count:
+            raise ArgumentError(f"cannot make {run.outputs} predictions from {count} tokens")
+        if run.parents and not _is_tree(run.parents, run.outputs):
             raise ArgumentError("a tree has under 64 outputs, and each but the first has an earlier parent")
-        check_tokens(tokens, config.vocab_size)
+        check_tokens(run.tokens, config.vocab_size)

@@ -149,9 +149,13 @@ def _weighted_sums(
 def _forward_task(record: Address, task: int, thread: int) -> None:
     op = _read(record, 0)
     length = padded(op.time)
-    at, size = row_at(op.scratch, thread), length * _ROW
-    keys, values, values_t, p = at, at + size, at + 2 * size, at + 3 * size
-    block, spare = at + 4 * size, at + 5 * size
+    buffers = Rows(row_at(op.scratch, thread), length * _ROW)
+    keys = row_at(buffers, 0)
+    values = row_at(buffers, 1)
+    values_t = row_at(buffers, 2)
+    p = row_at(buffers, 3)
+    block = row_at(buffers, 4)
+    spare = row_at(buffers, 5)
     _copy_in(op, op.keys, task, 0, length, keys)
     _copy_in(op, op.values, task, 0, length, values)
     transpose(values, length, PANEL, values_t)
@@ -167,10 +171,17 @@ def _forward_task(record: Address, task: int, thread: int) -> None:
 def _backward_task(record: Address, task: int, thread: int) -> None:
     op = _read(record, 0)
     length = padded(op.time)
-    at, size = row_at(op.scratch, thread), length * _ROW
-    keys, values, keys_t, p, ds = at, at + size, at + 2 * size, at + 3 * size, at + 4 * size
-    d_keys, d_values = at + 5 * size, at + 6 * size
-    queries, d_out, spare = at + 7 * size, at + 8 * size, at + 9 * size
+    buffers = Rows(row_at(op.scratch, thread), length * _ROW)
+    keys = row_at(buffers, 0)
+    values = row_at(buffers, 1)
+    keys_t = row_at(buffers, 2)
+    p = row_at(buffers, 3)
+    ds = row_at(buffers, 4)
+    d_keys = row_at(buffers, 5)
+    d_values = row_at(buffers, 6)
+    queries = row_at(buffers, 7)
+    d_out = row_at(buffers, 8)
+    spare = row_at(buffers, 9)
     _copy_in(op, op.keys, task, 0, length, keys)
     _copy_in(op, op.values, task, 0, length, values)
     transpose(keys, length, PANEL, keys_t)

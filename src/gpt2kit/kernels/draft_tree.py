@@ -1,7 +1,8 @@
 """Drafting without a model: a small tree of likely next tokens, for one pass to verify together.
 
 Candidates come from prompt lookup (what followed the last tokens earlier in the text) and from a bigram
-table. The sampler's noise is known in advance, so it is added to them too. A candidate's chance is
+table. The sampler's noise is known in advance, so it is added to them too. A candidate's chance of
+being accepted is taken to be
 
     score = weight**0.6 * exp(0.55 * noise),    chance = score / (sum of all scores + 1.8)
 

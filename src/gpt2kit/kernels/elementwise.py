@@ -7,7 +7,7 @@ from gpt2kit.kernels.compiler import kernel
 from gpt2kit.kernels.simd import Vector, fma
 
 ROUNDER = 1.5 * 2**23  # adding it rounds a float to a whole number, left in the lowest bits
-ROUGH_EXCESS = 1.063
+EXP_MAX_RATIO = 1.063
 _GELU = -2 * math.sqrt(2 / math.pi)
 
 
@@ -26,8 +26,8 @@ def exp(x: Vector) -> Vector:
 
 
 @kernel
-def rough_exp(x: Vector) -> Vector:
-    """From e**x to ROUGH_EXCESS times that, for x up to 0: straight lines between the powers of two."""
+def approximate_exp(x: Vector) -> Vector:
+    """From e**x to EXP_MAX_RATIO times that, for x up to 0: Schraudolph's piecewise linear method."""
     return simd.from_bits(fma(simd.maximum(x, -64.0), 2**23 / math.log(2), 127.0005 * 2**23))
 
 

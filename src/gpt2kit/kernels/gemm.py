@@ -52,16 +52,16 @@ def gemm(
     line_bytes = LINE_BYTES[panel.format] * LANES // PANEL * panel.vectors
     span = panel.lines * line_bytes
     strips = ceil_div(panel.vectors, TILE_VECTORS[tallest - 1])
-    hop = ceil_div(line_bytes, PREFETCHES[panel.format][tallest - 1] * strips * tiles * STREAMS)
+    step = ceil_div(line_bytes, PREFETCHES[panel.format][tallest - 1] * strips * tiles * STREAMS)
     if STREAMS > 1:
-        hop += span // STREAMS
+        step += span // STREAMS
 
     first = 0
     for tiles_left in range(tiles, 0, -1):
         height = ceil_div(rows - first, tiles_left)
         if results.address:
             prefetch_rows(height, rows_from(results, first, 0), 4 * PANEL, True)
-        fetch = Prefetch(ahead, hop, span)
+        fetch = Prefetch(ahead, step, span)
         tile(height, rows_from(x, first, 0), panel, rows_from(sums, first, 0), accumulate, fetch)
         first += height
         ahead += span // STREAMS // tiles

@@ -20,7 +20,9 @@ Pointer = Any
 Address = int  # 0 means none
 
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
-scalar, integer, void = types.float32, types.int64, types.void
+scalar = types.float32
+integer = types.int64
+void = types.void
 float_pointer, int_pointer, long_pointer = map(types.CPointer, (types.float32, types.int32, types.int64))
 
 

@@ -34,7 +34,7 @@ _BYTE_EXCESS = (WEIGHT_ZERO, ACTIVATION_ZERO)
 _INT16_EXCESS = (1, 1) if USES_WINOGRAD else (0, 0)
 
 
-class Weights(NamedTuple):
+class PackedMatrix(NamedTuple):
     """A matrix [inputs, outputs] and its bias. Both sizes are padded to whole panels."""
 
     format: int
@@ -43,14 +43,12 @@ class Weights(NamedTuple):
     outputs: int
     bias: Address  # float32 [outputs]
     scales: Address  # float32 [outputs], if quantized
-    sums: (
-        Address  # int32 [outputs], if quantized: the sum of a column's bytes, or for int16 its Winograd term
-    )
+    sums: Address  # int32 [outputs], if quantized: a column's sum of bytes, or its Winograd term
 
 
 class Linear(NamedTuple):
     x: Activations  # [rows, inputs]
-    weights: Weights
+    weights: PackedMatrix
     epilogue: int
     out: Rows  # [rows, outputs]
 
@@ -79,7 +77,7 @@ def linear(op: Linear, task: int, all_rows: int, scratch: Address) -> None:
 
 
 @kernel
-def _multiply(rows: int, x: Rows, weights: Weights, panel: int, sums: Rows, out: Rows) -> None:
+def _multiply(rows: int, x: Rows, weights: PackedMatrix, panel: int, sums: Rows, out: Rows) -> None:
     """sums = x @ one panel, a block of lines at a time. Each block is prefetched during the one before."""
     format = weights.format
     lines = weights.inputs // LINE_INPUTS[format]
@@ -135,7 +133,7 @@ def _finish(op: Linear, first_row: int, rows: int, column: int, sums: Rows, out:
 
 @kernel
 def listed_columns(
-    x: Activations, row: int, weights: Weights, ids: Pointer, count: int, out: Pointer
+    x: Activations, row: int, weights: PackedMatrix, ids: Pointer, count: int, out: Pointer
 ) -> None:
     """out[i] = (x[row] @ weights + bias)[ids[i]], bit for bit as `linear` gives it.
 

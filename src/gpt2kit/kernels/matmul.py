@@ -195,7 +195,8 @@ def matmul_int16(
         keep_sums: Round the rows of `a` so that they keep their sums, at the price of a little more noise.
             Plain rounding makes zeros of a long tail of small values, such as a softmax has.
     """
-    (m, k), n = a.shape, b.shape[1]
+    m, k = a.shape
+    n = b.shape[1]
     is_whole_panels = n == padded(n)  # the kernel writes nothing narrower
     if add_to is not None and not (is_whole_panels and add_to.flags.c_contiguous):
         add_to += matmul_int16(a, b, pool, bias, keep_sums=keep_sums)
@@ -214,7 +215,7 @@ def matmul_int16(
     scratch = aligned_empty(pool.threads * scratch_bytes)
     left = _operand(rows, packed.ctypes.data, scales.ctypes.data, wants_rows=True, diffuses=keep_sums)
     right = _operand(columns, left.out + padded(m) * vector_bytes, left.scales + 8 * padded(m))
-    weights = linear.Weights(
+    weights = linear.PackedMatrix(
         INT16, right.out, padded(k), padded(n), biases.ctypes.data, right.scales, right.terms
     )
     layer = linear.Linear(

@@ -58,7 +58,7 @@ class Prefetch(NamedTuple):
     """Memory to read ahead while a tile is summed."""
 
     address: Address
-    hop: int  # bytes from one prefetch to the next
+    step: int  # bytes from one prefetch to the next
     span: int  # bytes in all
 
 
@@ -159,10 +159,10 @@ def _in_order(b: Builder, total: Value) -> Value:
     return b.asm(ir.FunctionType(total.type, [total.type]), "", "=v,0", [total], side_effect=True)
 
 
-def _prefetch_and_hop(b: Builder, cursor: Value, ahead: Prefetch) -> None:
-    """A hop leads to the next stream, and a little way along it. After the last stream comes the first."""
+def _prefetch_next(b: Builder, cursor: Value, ahead: Prefetch) -> None:
+    """A step leads to the next stream, and a little way along it. After the last stream comes the first."""
     llvm.prefetch(b, b.load(cursor))
-    later = b.add(b.load(cursor), ahead.hop)
+    later = b.add(b.load(cursor), ahead.step)
     if STREAMS > 1:
         is_inside = b.icmp_signed("<", later, b.add(ahead.address, ahead.span))
         later = b.select(is_inside, later, b.sub(later, ahead.span))
@@ -173,7 +173,10 @@ class _Strip:
     """Emits the arithmetic for a tile's rows, and for as many columns as the registers hold."""
 
     def __init__(self, b: Builder, format: int, rows: int, x: Rows, panel: Panel, index: Value) -> None:
-        self._b, self._format, self._x, self._panel = b, format, x, panel
+        self._b = b
+        self._format = format
+        self._x = x
+        self._panel = panel
         element = ir.FloatType() if format in (FLOAT32, FLOAT16) else I32
         self.register = ir.VectorType(element, REGISTER_BITS // 32)
         width = TILE_VECTORS[rows - 1]
@@ -247,7 +250,7 @@ def _emit_tile(
             lines = [b.add(start, I64(i)) for i in range(group)]
             for i, line in enumerate(lines):
                 for _ in range(PREFETCHES[format][rows - 1]):
-                    _prefetch_and_hop(b, cursor, ahead)
+                    _prefetch_next(b, cursor, ahead)
                 if group == 1 or i >= 2:
                     strip.add_line(line)
                 elif i == 0:

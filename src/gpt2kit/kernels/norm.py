@@ -24,7 +24,7 @@ class Norm(NamedTuple):
     shift: Address  # [width]
     out: Activations  # [rows, width]
     normalises: bool = True  # if not, it only scales, shifts and quantizes
-    picks: Address = 0  # int64: which rows of x to read, if not all in order
+    row_indices: Address = 0  # int64: which rows of x to read, if not all in order
     mean_column: Address = 0  # [width], if it was taken out of the weights: out.offsets = out @ mean_column
 
 
@@ -48,7 +48,7 @@ def norm(op: Norm, task: int, rows: int, scratch: Address) -> None:
     columns = padded(op.width)
     out_bytes = columns // LINE_INPUTS[op.out.format] * INPUT_BYTES[op.out.format]
     for row in range(task * ROWS_PER_TASK, min(rows, (task + 1) * ROWS_PER_TASK)):
-        source = rows_from(op.x, longs(op.picks)[row] if op.picks else row, 0)
+        source = rows_from(op.x, longs(op.row_indices)[row] if op.row_indices else row, 0)
         prefetch_rows(1, source, 4 * columns, False)
         prefetch_rows(1, rows_from(op.out.rows, row, 0), out_bytes, True)
         x = floats(source.address)

@@ -101,15 +101,24 @@ def quantize_weights(
         threads: How many to use.
     """
     count, inputs, _ = weights.shape
-    given = [np.ascontiguousarray(array, np.float32) for array in (weights, centre, smoothing)]
+    weights, centre, smoothing = (np.ascontiguousarray(x, np.float32) for x in (weights, centre, smoothing))
     result = Quantized(
         aligned_zeros(weights.size // LINE_INPUTS[format], np.int32).reshape(count, -1, PANEL),
         aligned_zeros(count * PANEL, np.float32),
         aligned_zeros(count * PANEL, np.int32),
     )
     scratch = aligned_zeros(threads * 8 * inputs)
-    addresses = [array.ctypes.data for array in (*given, *result)]
-    record = (format, inputs, *addresses, Rows(scratch.ctypes.data, 8 * inputs))
+    record = _Arguments(
+        format=format,
+        inputs=inputs,
+        weights=weights.ctypes.data,
+        centre=centre.ctypes.data,
+        smoothing=smoothing.ctypes.data,
+        panels=result.panels.ctypes.data,
+        scales=result.scales.ctypes.data,
+        sums=result.sums.ctypes.data,
+        scratch=Rows(scratch.ctypes.data, 8 * inputs),
+    )
     arguments = np.array([record], dtype_of(_Arguments))
     shared_pool(threads).run_tasks(task_function(_quantize_panel), arguments.ctypes.data, count)
     return result

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from gpt2kit.errors import ArgumentError
 from gpt2kit.kernels import simd, top_k
 from gpt2kit.kernels.compiler import entry_point, kernel
-from gpt2kit.kernels.elementwise import ROUGH_EXCESS, exp, rough_exp
+from gpt2kit.kernels.elementwise import EXP_MAX_RATIO, approximate_exp, exp
 from gpt2kit.kernels.intrinsics import Address, Pointer, floats, ints
 from gpt2kit.kernels.isa import LANES
 from gpt2kit.kernels.records import ceil_div, dtype_of, reader
@@ -97,29 +97,30 @@ def _gumbel_max(
 ) -> tuple[int, float]:
     """argmax(weight / -log(1 - u)) over the values that reach `floor`, with a uniform u for each token.
 
-    Gives its place and, with `weigh_all`, the rough sum of all the weights.
+    Gives its place and, with `weigh_all`, the approximate sum of all the weights.
     """
     values, tokens, is_listed, size, top, factor = candidates
-    assured = np.float32(0)  # some token's score is at least this
-    finalists = 0
+    lower_bound = np.float32(0)  # some token's score is at least this
+    n_possible = 0
     total = simd.splat(0.0)
     for i in range(0, size, LANES):
         x = simd.load(values + i)
         if not weigh_all and not x >= floor:
             continue
-        weights = simd.where(simd.first_lanes(size - i), rough_exp((x - top) * factor), 0.0)
+        weights = simd.where(simd.first_lanes(size - i), approximate_exp((x - top) * factor), 0.0)
         uniforms = simd.uniform(simd.load_ids(tokens + i) if is_listed else simd.ids_from(i), key)
         total += weights
         # -log(1 - u) is between u and u / (1 - u), which rules out nearly all without a logarithm.
-        hopeful = (weights > uniforms * assured) & (x >= floor)
-        if hopeful:
-            least = weights * (1.0 - uniforms) / (uniforms * ROUGH_EXCESS)
-            assured = simd.lane_max(simd.maximum(simd.where(hopeful, least, 0.0), assured))
-            simd.compress_store(places + finalists, hopeful, simd.ids_from(i))
-            finalists += simd.count_lanes(hopeful)
+        may_win = (weights > uniforms * lower_bound) & (x >= floor)
+        if may_win:
+            least = weights * (1.0 - uniforms) / (uniforms * EXP_MAX_RATIO)
+            lower_bound = simd.lane_max(simd.maximum(simd.where(may_win, least, 0.0), lower_bound))
+            simd.compress_store(places + n_possible, may_win, simd.ids_from(i))
+            n_possible += simd.count_lanes(may_win)
 
-    best, winner = -1.0, 0
-    for i in range(finalists):
+    best = -1.0
+    winner = 0
+    for i in range(n_possible):
         place = places[i]
         uniform = simd.first_lane(simd.uniform(simd.ids_from(tokens[place] if is_listed else place), key))
         score = simd.first_lane(exp(simd.splat((values[place] - top) * factor))) / -math.log1p(-uniform)
@@ -178,11 +179,11 @@ def sample(
     candidates = _Candidates(values, tokens, is_listed, count, top, np.float32(1 / temperature))
     floor = np.float32(top + temperature * math.log(min_p) if min_p else -np.inf)
     winner, most = _gumbel_max(candidates, key, floor, top_p < 1, places)
-    least = most / ROUGH_EXCESS
+    least = most / EXP_MAX_RATIO
     while top_p < 1 and values[winner] < top:
         # Rather than sort, ask whether the winner is in the nucleus. If not, only likelier tokens can be.
         likelier = _weight_above(candidates, values[winner])
-        if top_p * least <= likelier < top_p * most:  # too close for rough weights to tell
+        if top_p * least <= likelier < top_p * most:  # too close for approximate weights to tell
             least = most = _weight_above(candidates, np.float32(-np.inf))
         if likelier < top_p * least:
             break
@@ -240,11 +241,9 @@ def sample_token(
     """
     if getattr(_per_thread, "room", 0) < len(values):
         _per_thread.room = ceil_div(len(values), LANES) * LANES
-        _per_thread.arrays = (
-            np.zeros(1, dtype_of(SamplingRecord)),
-            aligned_zeros(4 * _per_thread.room, np.float32),
-        )
-        _per_thread.addresses = [array.ctypes.data for array in _per_thread.arrays]
-    _per_thread.arrays[0][0] = as_record(params)
-    record, memory = _per_thread.addresses
+        _per_thread.record = np.zeros(1, dtype_of(SamplingRecord))
+        _per_thread.memory = aligned_zeros(4 * _per_thread.room, np.float32)
+    _per_thread.record[0] = as_record(params)
+    record = _per_thread.record.ctypes.data
+    memory = _per_thread.memory.ctypes.data
     return _sample_from_copy(record, values, _NO_IDS if ids is None else ids, memory, _per_thread.room)

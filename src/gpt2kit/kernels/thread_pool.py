@@ -112,7 +112,7 @@ def _work_until_idle(pool: Address, thread: int, spins: int) -> None:
         spins = 0 if _run_tasks(shared, thread) else _spin(spins)
 
 
-def _join_in(thread: int, end: int, pool: Address) -> None:
+def _run_borrowed_thread(thread: int, end: int, pool: Address) -> None:
     _run_tasks(longs(pool), thread)
 
 
@@ -143,7 +143,7 @@ class BorrowedPool(Pool):
 
     def run_tasks(self, function: Address, argument: int, tasks: int) -> None:
         _split_tasks(self._address, function, argument, tasks)
-        self._fork_join(self.threads, task_function(_join_in), self._address)
+        self._fork_join(self.threads, task_function(_run_borrowed_thread), self._address)
 
 
 class ThreadPool(Pool):

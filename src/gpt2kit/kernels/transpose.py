@@ -38,14 +38,18 @@ def _transpose_block(b: Builder, source: Value, source_stride: Value, out: Value
     """A square as wide as a register. Each round of perfect shuffles swaps one bit of row and column."""
     register = ir.VectorType(I32, _BLOCK)
     half = _BLOCK // 2
-    zips = [register([start + i // 2 + i % 2 * _BLOCK for i in range(_BLOCK)]) for start in (0, half)]
+    interleavings = [
+        register([start + i // 2 + i % 2 * _BLOCK for i in range(_BLOCK)]) for start in (0, half)
+    ]
 
     def row_at(address: Value, stride: Value, row: int) -> Value:
         return llvm.byte_pointer(b, b.add(address, b.mul(stride, I64(row))))
 
     rows = [llvm.read(b, row_at(source, source_stride, row), register) for row in range(_BLOCK)]
     for _ in range(half.bit_length()):
-        rows = [b.shuffle_vector(rows[i], rows[i + half], order) for i in range(half) for order in zips]
+        rows = [
+            b.shuffle_vector(rows[i], rows[i + half], order) for i in range(half) for order in interleavings
+        ]
     for row, words in enumerate(rows):
         llvm.write(b, row_at(out, out_stride, row), words)
 

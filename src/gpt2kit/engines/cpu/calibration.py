@@ -19,6 +19,7 @@ from gpt2kit.system.disk_cache import Arrays
 
 _TEXTS = 16
 _TOKENS = 32
+_PLAIN_SAMPLING = SamplingParams(temperature=1, top_k=0, top_p=1, min_p=0, key=0)
 
 
 class _RecordingRunner(Runner):
@@ -49,7 +50,7 @@ def calibrate(config: GPTConfig, weights: Arrays, threads: int) -> dict[str, Mom
     tokens = [config.vocab_size - 1] * _TEXTS  # GPT-2's end-of-text
     # The first position counts too: its activations are unlike any other's, and every token attends to it.
     for _ in range(length):
-        sampling = [SamplingParams(1, 0, 1, 0, key) for key in random.integers(2**32, size=_TEXTS)]
+        sampling = [_PLAIN_SAMPLING._replace(key=key) for key in random.integers(2**32, size=_TEXTS)]
         runs = [Run(caches[i], [tokens[i]], sampling=[sampling[i]]) for i in range(_TEXTS)]
         tokens = [max(0, ids.item()) for _, ids in runner.logits(runs) if ids is not None]
         if config.n_labels:  # a classifier writes no text

@@ -23,8 +23,8 @@ from gpt2kit.system.terminal import notify
 
 SMALLEST_DRAFTED = 20_000_000  # parameters: a smaller model is not held back by memory
 # A draft model must save the time that it takes to make, or to map from the disk cache.
-_TOKENS_TO_EARN_QUANTIZING = 100
-_TOKENS_TO_EARN_MAPPING = {"float32": 0, "int16": 32, "int8": 0}
+_MIN_TOKENS_FOR_QUANTIZING = 100
+_MIN_TOKENS_FOR_MAPPING = {"float32": 0, "int16": 32, "int8": 0}
 _COMMON_TOKENS = 8192  # BPE numbers tokens from the commonest, so these make most of a text
 _BYTES_PER_PARAMETER = {"float32": 4, "int16": 3, "int8": 2}
 _HALF_CACHE = FLOAT16 if HAS_HALF else FLOAT32
@@ -41,13 +41,13 @@ class CpuEngine(Runner):
         require_memory(config.n_parameters * _BYTES_PER_PARAMETER[precision], checkpoint.name, remedy)
         self._checkpoint = checkpoint
         self._threads = min(threads or performance_cores(), usable_cores())  # more would only take turns
-        self._exact = self._packed("float32", partial(pack_float32, checkpoint, self._threads))
+        self._exact = self._packed("float32 weights", partial(pack_float32, checkpoint, self._threads))
         self._draft: Engine | None = None
         self._draft_lock = fork_safe_lock()
         self._wants_draft = config.n_parameters >= SMALLEST_DRAFTED and not config.n_labels
         is_cached = checkpoint.fingerprint is not None
         self._tokens_until_draft = (
-            _TOKENS_TO_EARN_MAPPING[precision] if is_cached else _TOKENS_TO_EARN_QUANTIZING
+            _MIN_TOKENS_FOR_MAPPING[precision] if is_cached else _MIN_TOKENS_FOR_QUANTIZING
         )
 
         if precision == "float32":
@@ -77,7 +77,9 @@ class CpuEngine(Runner):
                 self.config, self._quantized("int8"), INT8, _HALF_CACHE, self._threads
             )
         if self._checkpoint.fingerprint and drafter.precision == "int8":
-            common = self._packed("bigram", partial(_common_bigrams, drafter))["table"].view(bigrams.ENTRY)
+            common = self._packed("bigram table", partial(_common_bigrams, drafter))["table"].view(
+                bigrams.ENTRY
+            )
             drafter.bigrams[: len(common)] = common
         self._wants_draft = False
 
@@ -89,22 +91,22 @@ class CpuEngine(Runner):
         def build() -> NamedArrays:
             return pack_quantized(self._exact, self._moments, FORMATS[precision], self._threads)
 
-        quantized: Any = self._packed(precision, build)
+        quantized: Any = self._packed(f"{precision} weights", build)
         return ChainMap(quantized, {name: self._exact[name] for name in FLOAT32_EVERYWHERE})
 
-    def _packed(self, precision: str, build: Builder) -> Arrays:
+    def _packed(self, what: str, build: Builder) -> Arrays:
         checkpoint = self._checkpoint
         if checkpoint.fingerprint is None:
             return dict(build())
 
         def announced() -> NamedArrays:
-            notify(f"preparing the {precision} weights of {checkpoint.name} (first run only)...")
+            notify(f"preparing the {what} of {checkpoint.name} (first run only)...")
             yield from build()
 
         sources = ["engines/cpu/packing", "kernels/isa"]
-        if precision != "float32":  # these are computed by the engine itself
+        if what != "float32 weights":  # the others are computed by the engine itself
             sources += ["engines/cpu/*", "kernels/*"]
-        key = digest(precision, checkpoint.fingerprint, checkpoint.config, source_digest(*sources))
+        key = digest(what, checkpoint.fingerprint, checkpoint.config, source_digest(*sources))
         return cached_arrays(key, announced)
 
 

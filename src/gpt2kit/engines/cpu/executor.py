@@ -20,12 +20,12 @@ from gpt2kit.kernels.top_k import shortlist
 class Pass(NamedTuple):
     """What changes from one run of a program to the next."""
 
-    spans: Address
-    n_spans: int
     rows: int
     outputs: int  # how many of the rows need a prediction
-    vocabulary: int  # how many of the first logits count
     scratch: Rows  # a row for each thread
+    spans: Address = 0  # for the blocks
+    n_spans: int = 0
+    vocabulary: int = 0  # for the head: how many of the first logits count
 
 
 class Step(NamedTuple):
@@ -61,7 +61,7 @@ class Predict(NamedTuple):
     logits: Rows
     requests: Address
     x: Activations  # the head's input
-    rescoring: linear.Weights  # if it has an address, the shortlist's logits are computed again with these
+    rescoring: linear.PackedMatrix  # if it has an address, it gives the shortlist new logits
     bigrams: Address  # a table that learns from each shortlist
     ids: Rows  # int32, out: the shortlist's tokens
     counts: Address  # int64 [rows], out: the shortlist's length

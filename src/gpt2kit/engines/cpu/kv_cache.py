@@ -60,9 +60,9 @@ class Page:
         except IndexError:
             self.memory = new_memory(pool.shape.bytes)
         heads, _, item_bytes = pool.shape
-        halves = self.memory.view(f"u{item_bytes}").reshape(heads, 2, -1)
-        self.keys = halves[:, 0].reshape(heads, PAGE // LANES, -1, LANES)
-        self.values = halves[:, 1].reshape(heads, -1, PAGE, PANEL)
+        keys_and_values = self.memory.view(f"u{item_bytes}").reshape(heads, 2, -1)
+        self.keys = keys_and_values[:, 0].reshape(heads, PAGE // LANES, -1, LANES)
+        self.values = keys_and_values[:, 1].reshape(heads, -1, PAGE, PANEL)
 
     def copy_from(self, other: "Page", positions: int) -> None:
         vectors = ceil_div(positions, LANES)

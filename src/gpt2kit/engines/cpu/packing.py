@@ -1,7 +1,8 @@
 """Weight packing: a checkpoint's tensors, laid out as the kernels read them.
 
 The model is two tables and a list of linear layers. Each is `(x * gain + shift) @ weights + bias`, where
-the gain and shift are those of the layer norm before it, if there is one.
+the gain and shift are those of the layer norm before it, if there is one. The gain is `model.py`'s `scale`:
+here a scale is quantization's.
 """
 
 import math
@@ -62,7 +63,8 @@ def _in_panels(matrix: Floats, parallel_map: Callable[..., Iterator], threads: i
 
 
 def _unpadded(checkpoint: Checkpoint) -> NamedArrays:
-    tensors, config = checkpoint.tensors, checkpoint.config
+    tensors = checkpoint.tensors
+    config = checkpoint.config
 
     def linear(name: str, norm: str | None, *parts: str) -> NamedArrays:
         weights = [tensors[f"{part}.weight"] for part in parts]

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from gpt2kit.config import GPTConfig
 from gpt2kit.engines.cpu import executor
 from gpt2kit.engines.cpu.packing import FINAL_NORM, HEAD
-from gpt2kit.engines.cpu.quantization import ROUGH_HEAD
+from gpt2kit.engines.cpu.quantization import INT4_HEAD
 from gpt2kit.kernels import bigrams, linear
 from gpt2kit.kernels.attention import Attention
 from gpt2kit.kernels.isa import CACHE_LINE
@@ -23,7 +23,7 @@ from gpt2kit.system.memory import aligned_zeros
 HEAD_ROWS = 96  # logits exist for this many tokens at a time
 _EPILOGUES = {"gelu_tanh": linear.GELU_TANH, "gelu": linear.GELU, "relu": linear.RELU}
 _DTYPES = {operation: dtype_of(operation) for operation in executor.OPERATIONS}
-_NO_WEIGHTS = linear.Weights(0, 0, 0, 0, 0, 0, 0)
+_NO_WEIGHTS = linear.PackedMatrix(FLOAT32, address=0, inputs=0, outputs=0, bias=0, scales=0, sums=0)
 
 
 def address(array: NDArray) -> int:
@@ -85,7 +85,7 @@ class Transformer:
         # What the caller fills in before a program runs, and reads after it.
         self.current = np.zeros(1, dtype_of(executor.Pass))
         self.tokens = np.zeros(max_rows, np.int64)
-        self.picks = np.zeros(HEAD_ROWS, np.int64)  # which of the body's outputs the head works on
+        self.row_indices = np.zeros(HEAD_ROWS, np.int64)  # which of the body's outputs the head works on
         self.requests = np.zeros(HEAD_ROWS, dtype_of(executor.LogitsRequest))
         self.logits = Buffer(HEAD_ROWS, config.n_outputs)
         self.ids = Buffer(HEAD_ROWS, config.n_outputs, np.int32)
@@ -97,7 +97,7 @@ class Transformer:
         self.head = list(self._linear(HEAD, self.x, self.logits, linear.STORE))
         self.predict = Program([*self.head, self._predict(_NO_WEIGHTS)], self.current)
         if format == INT8:
-            self.predict_roughly = Program(self._rough_head(), self.current)
+            self.predict_with_int4 = Program(self._int4_head(), self.current)
 
     def hidden_states(self, layer: int) -> Program:
         """A program that leaves the outputs' states after `layer` blocks at the front of `x`."""
@@ -156,16 +156,16 @@ class Transformer:
                 shift=self._address(f"{name}.shift"),
                 out=x,
                 normalises=has_norm,
-                picks=address(self.picks) if name == HEAD else 0,
+                row_indices=address(self.row_indices) if name == HEAD else 0,
                 mean_column=mean_column,
             )
             yield Operation(norm)
         weights = self._matrix(name, self._format, source.width, out.width)
         yield Operation(linear.Linear(x, weights, epilogue, out.rows), reads=(name, ready))
 
-    def _matrix(self, name: str, format: int, inputs: int, outputs: int) -> linear.Weights:
+    def _matrix(self, name: str, format: int, inputs: int, outputs: int) -> linear.PackedMatrix:
         panels, *vectors = (self._address(f"{name}.{part}") for part in ("weights", "bias", "scales", "sums"))
-        return linear.Weights(format, panels, padded(inputs), padded(outputs), *vectors)
+        return linear.PackedMatrix(format, panels, padded(inputs), padded(outputs), *vectors)
 
     def _address(self, name: str) -> int:
         """0 for an array that this precision does not have."""
@@ -173,7 +173,7 @@ class Transformer:
             self._held[name] = self._weights[name]
         return address(self._held[name]) if name in self._held else 0
 
-    def _predict(self, rescoring: linear.Weights) -> Operation:
+    def _predict(self, rescoring: linear.PackedMatrix) -> Operation:
         predict = executor.Predict(
             logits=self.logits.rows,
             requests=address(self.requests),
@@ -186,10 +186,10 @@ class Transformer:
         )
         return Operation(predict)
 
-    def _rough_head(self) -> Iterator[Operation]:
+    def _int4_head(self) -> Iterator[Operation]:
         """A 4-bit head shortlists the likely tokens for half the reading; the 8-bit one scores just those."""
         norm, head = self.head
-        rough = self._matrix(ROUGH_HEAD, INT4, self._config.emb_dim, self._config.n_outputs)
+        int4 = self._matrix(INT4_HEAD, INT4, self._config.emb_dim, self._config.n_outputs)
         yield norm
-        yield Operation(head.arguments._replace(weights=rough._replace(bias=head.arguments.weights.bias)))
+        yield Operation(head.arguments._replace(weights=int4._replace(bias=head.arguments.weights.bias)))
         yield self._predict(head.arguments.weights._replace(address=self._address(f"{HEAD}.columns")))

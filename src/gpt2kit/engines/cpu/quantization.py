@@ -22,7 +22,7 @@ from gpt2kit.kernels.microkernel import INT4, INT8
 from gpt2kit.kernels.quantize_weights import quantize_weights
 from gpt2kit.system.disk_cache import Arrays
 
-ROUGH_HEAD = "rough_head"
+INT4_HEAD = "int4_head"
 
 
 class Moments(NamedTuple):
@@ -46,7 +46,7 @@ def pack_quantized(exact: Arrays, inputs: Mapping[str, Moments], format: int, th
             centre = weights.mean(0).mean(1)
             yield f"{name}.mean_column", padded_rows(centre * smoothing)
 
-        formats = {name: format, ROUGH_HEAD: INT4} if (name, format) == (HEAD, INT8) else {name: format}
+        formats = {name: format, INT4_HEAD: INT4} if (name, format) == (HEAD, INT8) else {name: format}
         for matrix, number_format in formats.items():
             panels, scales, sums = quantize_weights(number_format, weights, centre, smoothing, threads)
             yield f"{matrix}.weights", panels

@@ -28,13 +28,13 @@ from gpt2kit.system.memory import available_memory
 
 FORMATS = {"float32": FLOAT32, "int16": INT16, "int8": INT8}
 PASS_ROWS = 1024  # tokens in one pass, or a whole window if that is longer
-_ROUGH_TOP_K = 64  # the 4-bit head is trusted to find at most this many best tokens
+_INT4_TOP_K = 64  # the 4-bit head is trusted to find at most this many best tokens
 _CERTAIN = np.broadcast_to(np.float32(0), 1)  # the logit of a token that has been sampled
-_NO_PARAMS = SamplingRecord(0, 0, 0, 0, 0, NO_EDITS)
+_NO_PARAMS = SamplingRecord(temperature=0, top_k=0, top_p=0, min_p=0, key=0, edits=NO_EDITS)
 
 
-class _Place(NamedTuple):
-    """The last fields of a `Span`: where its keys and values go."""
+class _CacheSlot(NamedTuple):
+    """Where a `Span`'s keys and values go."""
 
     start: int
     pages: int
@@ -42,7 +42,7 @@ class _Place(NamedTuple):
     copied: int
 
 
-_NOWHERE = _Place(0, 0, 0, 0)
+_NO_CACHE = _CacheSlot(start=0, pages=0, originals=0, copied=0)
 
 
 class Runner:
@@ -62,7 +62,7 @@ class Runner:
         self._lock = fork_safe_lock()
         self._max_rows = max(PASS_ROWS, config.context_length)
         self._model = Transformer(config, weights, format, cache_format, self._max_rows)
-        self._rough_top_k = _ROUGH_TOP_K if format == INT8 else 0
+        self._int4_top_k = _INT4_TOP_K if format == INT8 else 0
         item_bytes = LINE_BYTES[cache_format] // PANEL
         self._pages = PagePool(
             PageShape(config.n_layers * config.n_heads, padded(config.head_dim), item_bytes)
@@ -143,11 +143,11 @@ class Runner:
                         top=top,
                         out=Rows(address(results[done:]), results.strides[0]),
                     )
-                    picks = range(first, min(outputs, first + HEAD_ROWS))
+                    row_indices = range(first, min(outputs, first + HEAD_ROWS))
                     self._run_head(
-                        Program([*model.head, Operation(reduce)], model.current), picks, vocabulary
+                        Program([*model.head, Operation(reduce)], model.current), row_indices, vocabulary
                     )
-                    done += len(picks)
+                    done += len(row_indices)
         group_logprobs, top_logprobs, top_ids = np.split(results[:, 2:], [n_groups, n_groups + top], axis=1)
         return Scores(results[:, 1], top_ids.view(np.int32), top_logprobs, group_logprobs, results[:, 0])
 
@@ -169,7 +169,8 @@ class Runner:
         for end, run in enumerate(runs):
             if rows + len(run.tokens) > self._max_rows:
                 yield self._run_body(body, runs[first:end])
-                first, rows = end, 0
+                first = end
+                rows = 0
             rows += len(run.tokens)
         if rows:
             yield self._run_body(body, runs[first:])
@@ -179,13 +180,23 @@ class Runner:
         outputs = 0
         for index, run in enumerate(runs):
             ancestors = self._ancestors_of(run, outputs) if run.parents else 0
-            place = self._place(run.cache, len(run.tokens)) if run.cache else _NOWHERE
-            first_row = len(tokens)
-            self._spans[index] = Span(first_row, len(run.tokens), outputs, run.outputs, ancestors, *place)
+            place = self._place(run.cache, len(run.tokens)) if run.cache else _NO_CACHE
+            self._spans[index] = Span(
+                first_row=len(tokens),
+                rows=len(run.tokens),
+                first_output=outputs,
+                outputs=run.outputs,
+                ancestors=ancestors,
+                start=place.start,
+                pages=place.pages,
+                originals=place.originals,
+                copied=place.copied,
+            )
             tokens.extend(run.tokens)
             outputs += run.outputs
         self._model.tokens[: len(tokens)] = tokens
-        self._run(body, Pass(self._spans_address, len(runs), len(tokens), outputs, 0, self._scratch.rows))
+        current = Pass(len(tokens), outputs, self._scratch.rows, spans=self._spans_address, n_spans=len(runs))
+        self._run(body, current)
         for run in runs:
             if run.cache is not None:
                 run.cache.length += len(run.tokens)
@@ -203,21 +214,21 @@ class Runner:
         """The pages that this runner writes for a cache."""
         return _checked(cache, self._pages.shape)
 
-    def _place(self, cache: KVCache, count: int) -> _Place:
+    def _place(self, cache: KVCache, count: int) -> _CacheSlot:
         """Make room in a cache for `count` more tokens."""
         paged = self._written(cache)
         paged.reserve(paged.length, paged.length + count)
         if paged.half_copy:
             paged.half_copy.length = min(paged.half_copy.length, paged.length)
-        return _Place(paged.length, paged.table_address, originals=0, copied=0)
+        return _CacheSlot(paged.length, paged.table_address, originals=0, copied=0)
 
     def _requests(self, runs: Sequence[Run], vocabulary: int) -> Iterator[tuple[Program, LogitsRequest]]:
         """Which head a row gets depends on that row's run alone, never on the rows beside it."""
         for run in runs:
             program = self._model.predict
             shortlist = run.top_k if 0 < run.top_k < vocabulary else 0
-            if 0 < shortlist <= self._rough_top_k:
-                program = self._model.predict_roughly
+            if 0 < shortlist <= self._int4_top_k:
+                program = self._model.predict_with_int4
                 shortlist = 32 + 6 * shortlist  # so many of the 4-bit head's best tokens hold the true best
             for output, token in enumerate(run.tokens[len(run.tokens) - run.outputs :]):
                 samples = output < len(run.sampling)
@@ -235,18 +246,19 @@ class Runner:
             model.requests[: len(chosen)] = list(chosen.values())
             self._run_head(program, list(chosen), vocabulary)
             sampled = model.sampled[: len(chosen), None].copy()
-            for row, (pick, request) in enumerate(chosen.items()):
+            for row, (output, request) in enumerate(chosen.items()):
                 if request.samples:
-                    predictions[pick] = Logits(_CERTAIN, sampled[row])
+                    predictions[output] = Logits(_CERTAIN, sampled[row])
                 else:
                     count = model.counts[row]
                     ids = model.ids.array[row, :count].copy() if request.shortlist else None
-                    predictions[pick] = Logits(model.logits.array[row, :count].copy(), ids)
+                    predictions[output] = Logits(model.logits.array[row, :count].copy(), ids)
         return [predictions[first + i] for i in range(len(requests))]
 
-    def _run_head(self, program: Program, picks: Sequence[int], vocabulary: int) -> None:
-        self._model.picks[: len(picks)] = picks
-        self._run(program, Pass(0, 0, len(picks), len(picks), vocabulary, self._scratch.rows))
+    def _run_head(self, program: Program, row_indices: Sequence[int], vocabulary: int) -> None:
+        self._model.row_indices[: len(row_indices)] = row_indices
+        rows = len(row_indices)
+        self._run(program, Pass(rows, outputs=rows, scratch=self._scratch.rows, vocabulary=vocabulary))
 
     def _run(self, program: Program, current: Pass, steps: range | None = None) -> None:
         """Run a program, or some of its steps."""
@@ -268,14 +280,14 @@ class HalfCacheDraft(Runner):
     def _original(self, cache: KVCache) -> PagedCache:
         return _checked(cache, self._pages.shape._replace(item_bytes=4))
 
-    def _place(self, cache: KVCache, count: int) -> _Place:
+    def _place(self, cache: KVCache, count: int) -> _CacheSlot:
         original, copy = self._original(cache), self._written(cache)
         copied = min(copy.length, original.length)
         copy.length = original.length + count
         copy.reserve(copied, copy.length)
         if copied < original.length:
             original.reserve(original.length, original.length)
-        return _Place(original.length, copy.table_address, original.table_address, copied)
+        return _CacheSlot(original.length, copy.table_address, original.table_address, copied)
 
 
 def _checked(cache: KVCache, shape: PageShape) -> PagedCache:
