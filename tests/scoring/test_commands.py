@@ -251,3 +251,9 @@ def test_dialogue_in_an_unquoted_corpus_does_not_swallow_rows(run):
     assert status and not out and "line 4" in err and "--no-quotes" in err
     rows = json_rows(run("score", "a.tsv", table, "--group-by", "item", "--no-quotes", "--json")[1])
     assert [row["text"] for row in rows] == words
+
+
+def test_a_row_for_each_participant_is_pointed_out(run):
+    table = "text,item,reader\n" + "".join(f"{word},1,{n}\n" for word in ("The", "kettle") for n in range(3))
+    assert "most rows repeat" in run("score", "a.csv", table, "--group-by", "item")[2]
+    assert "most rows repeat" not in run("score", "a.csv", table, "--group-by", "reader", "--standalone")[2]

@@ -7,7 +7,7 @@ rows that came before it, so those of one group are scored as one text.
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
-from itertools import groupby, islice
+from itertools import groupby, islice, pairwise
 from typing import NamedTuple
 
 from gpt2kit.data.tables import Row, Table
@@ -49,6 +49,12 @@ def read_stimuli(
         own_context = _context_of(table, group, context_column) if context_column else ""
         parts = [table.text(row, text_column).strip() for row in group]
         stimuli.append(Stimulus(f"{context.strip()} {own_context}".strip(), parts))
+    repeats = sum(part == before for _, parts in stimuli for before, part in pairwise(parts))
+    if repeats > len(rows) / 2:
+        table.notes.append(
+            f"{table.name}: most rows repeat the one above, and were scored as repeats: if each participant "
+            "has a row, keep one for each word, or sort by participant and group by that too"
+        )
     return stimuli
 
 
