@@ -187,6 +187,6 @@ assert not any(name.startswith(("avx512", "avxvnni", "amx")) for name in inside)
 
 def test_avx512_can_be_hidden_from_a_library_that_asks_the_processor():
     cpuinfo = Path("/proc/cpuinfo")
-    if not cpuinfo.exists() or not {"cpuid_fault", "avx512f"} <= set(cpuinfo.read_text().split()):
+    if sys.platform != "linux" or not {"cpuid_fault", "avx512f"} <= set(cpuinfo.read_text().split()):
         pytest.skip("needs Linux, and a processor with AVX-512 whose CPUID can fault")
     run_python("-c", ASK_THE_PROCESSOR)

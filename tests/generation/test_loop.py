@@ -92,8 +92,9 @@ def test_a_text_that_is_resumed_is_that_of_one_unbroken_run(speculative_and_plai
     assert whole.text.endswith(rest.text)
 
 
-def test_drafts_save_passes(speculative_and_plain, watch):
+def test_drafts_save_passes(speculative_and_plain, watch, monkeypatch):
     speculative, _ = speculative_and_plain
+    monkeypatch.setattr(speculative.engine, "free_rows", 6)  # with 128-bit registers, int8 has none to spare
     passes = watch(speculative.engine)
     assert len(speculative.generate([1, 2, 3], 50, logit_bias={7: 100}).tokens) == 50
     assert len(passes) < 35
