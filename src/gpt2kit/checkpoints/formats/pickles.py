@@ -128,6 +128,11 @@ def _load_as_data(path: Path) -> Any:
         elif filled := re.search(rf"Can only (\w+) .* got <class '{__name__}\.(\S+)'>", complaint):
             # The class is a kind of dict or list, and torch puts items only into the plain kinds.
             stand_ins[filled[2]].container = OrderedDict if filled[1].startswith("SETITEM") else list
+        elif "not in the zipfile format" in complaint:
+            raise CheckpointError(
+                f"{path} is in torch's old format, which torch {torch.__version__} no longer opens safely: "
+                "convert it once with gpt2kit convert, after pip install torch==2.13.0"
+            )
         else:
             break
     raise damaged(path, "torch cannot read it as weights alone")
