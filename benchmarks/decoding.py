@@ -1,4 +1,4 @@
-"""What shared prefixes, logits processors and beams cost. Run: python -m benchmarks.decoding [PART...]
+"""What shared prefixes and beams cost. Run: python -m benchmarks.decoding [PART...]
 
 The cases of a part take turns, and each figure is the median of the rounds. No round reuses a prompt, so the
 prefix cache answers only where a row says that it does.
@@ -16,14 +16,6 @@ import gpt2kit
 from gpt2kit.generation.options import Options
 
 SAMPLED = {"temperature": 0.8, "top_k": 50, "ignore_eos": True}
-PROCESSORS = {
-    "none": {},
-    "repetition_penalty=1.2": {"repetition_penalty": 1.2},
-    "no_repeat_ngram_size=3": {"no_repeat_ngram_size": 3},
-    "min_new_tokens=64": {"min_new_tokens": 64},
-    "three bad_words": {"bad_words": [" danger", " war", " the end"]},
-    "frequency_penalty=0.5": {"frequency_penalty": 0.5},
-}
 random = np.random.default_rng(0)
 
 
@@ -74,15 +66,6 @@ def prefixes(lm: gpt2kit.LanguageModel, rounds: int) -> None:
     report(medians({name: partial(first_token, is_read) for name, is_read in cases.items()}, rounds))
 
 
-def processors(lm: gpt2kit.LanguageModel, rounds: int) -> None:
-    def case(options: dict, number: int) -> Callable[[], object]:
-        lm.prefix_cache.clear()
-        return partial(lm.generate, opening(number), 64, seed=number, **SAMPLED, **options)
-
-    cases = {f"64 sampled tokens, {name}": partial(case, options) for name, options in PROCESSORS.items()}
-    report(medians(cases, rounds))
-
-
 def beams(lm: gpt2kit.LanguageModel, rounds: int) -> None:
     def case(number: int) -> Callable[[], object]:
         return partial(lm.generate, opening(number), 64, num_beams=5, ignore_eos=True)
@@ -109,7 +92,7 @@ def fairness(lm: gpt2kit.LanguageModel, rounds: int) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (prefixes, processors, beams, fairness)}
+    parts = {part.__name__: part for part in (prefixes, beams, fairness)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}; default: all")
     parser.add_argument("--model", default="124M")

@@ -57,13 +57,16 @@ def row_turns(row: Row, runtimes: dict[str, Runtime], pool: Pool, corpus: Corpus
         if worker not in primed:  # loading and compiling belong to no run, not even the warm-up
             worker.ask(row.action, **primer, **row.options)
             primed.add(worker)
+        has_control = row.control and name in OURS
+        if has_control:
+            worker.ask("save_state")
         done = worker.ask(row.action, **work, **row.options)
         # The first token of a text that has no prefix is not scored.
         expected = row.prompts * (row.new_tokens or row.prompt_tokens - (0 if row.prefix_tokens else 1))
         if done["tokens"] != expected:
             raise BenchmarkError(f"{name} gave {done['tokens']} tokens instead of {expected}")
-        if row.control and name in OURS:
-            worker.ask("clear_prefix_cache")
+        if has_control:
+            worker.ask("restore_state")
             done["control_seconds"] = worker.ask(row.action, **work | {"texts": work["texts"][:1]})["seconds"]
         return done
 

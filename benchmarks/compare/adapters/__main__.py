@@ -73,9 +73,20 @@ def multiple_choice(adapter: Adapter, items: list[dict[str, Any]]) -> Reply:
         return {"seconds": perf_counter() - start, "right": right}
 
 
-def clear_prefix_cache(adapter: Any) -> None:
-    """For gpt2kit alone, before a control."""
+def _bigrams(adapter: Any) -> np.ndarray:
+    engine = adapter.lm.engine
+    return (engine.draft() or engine).bigrams
+
+
+def save_state(adapter: Any) -> None:
+    """For gpt2kit alone, before work that has a control."""
+    adapter.saved_bigrams = _bigrams(adapter).copy()
+
+
+def restore_state(adapter: Any) -> None:
+    """Before the control. It has the same input, so it must not gain from what the work left behind."""
     adapter.lm.prefix_cache.clear()
+    _bigrams(adapter)[:] = adapter.saved_bigrams
 
 
 def save_logits(adapter: Adapter, tokens: list[int], path: str) -> None:
