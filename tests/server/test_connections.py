@@ -49,16 +49,17 @@ def test_a_client_that_does_not_read_is_dropped(serve, lm, caplog):
 
 def test_a_client_that_falls_behind_is_waited_for_and_gets_the_whole_text(serve, watched, lm):
     model, steps = watched(lm), []
-    server = serve(model, limits=Limits(max_unread_seconds=600))
+    server = serve(model, limits=Limits(max_unread_seconds=600, **ROOMY))
+    length = 2500  # far more than the socket's buffers and the unsent groups hold, however fast it comes
     model.engine.before = lambda runs: steps.append(time.monotonic())
     options = {"logprobs": 20, "seed": 1, "ignore_eos": True}
-    fields = {"prompt": "a", "max_tokens": 500, "n": 4, "stream": True, **options}
+    fields = {"prompt": "a", "max_tokens": length, "n": 4, "stream": True, **options}
     texts = [""] * 4
     with server.http.stream("POST", "/v1/completions", json=fields) as response:
-        while time.monotonic() < steps[-1] + 0.5:
+        while not steps or time.monotonic() < steps[-1] + 0.5:
             time.sleep(0.05)
-        assert len(steps) < 500
-        expected = lm.generate("a", 500, num_return_sequences=4, **options)
+        assert len(steps) < length * 0.8
+        expected = lm.generate("a", length, num_return_sequences=4, **options)
         for line in response.iter_lines():
             if line.startswith("data: {"):
                 (choice,) = json.loads(line[6:])["choices"]
