@@ -3,6 +3,7 @@ import collections
 import dataclasses
 import enum
 import os
+import pickle
 
 import numpy as np
 import pytest
@@ -16,10 +17,14 @@ from checkpoints.foreign import (
     logits,
     randomised,
 )
-from support import tiny_oracle
+from hypothesis import given
+from hypothesis import strategies as st
+from support import run_python, tiny_oracle
 
 import gpt2kit
 from gpt2kit.checkpoints import open_checkpoint
+from gpt2kit.checkpoints.formats.pickles import read_pickle
+from gpt2kit.checkpoints.tensors import WeightsFile
 from gpt2kit.modules import build_model
 
 
@@ -150,13 +155,75 @@ class Stage(enum.Enum):
         {"config": Settings(3), "val_loss": np.float64(3.1), "losses": np.ones(2)},
         {"hyper_parameters": AttributeDict(model=argparse.Namespace(n_head=3, act=torch.nn.functional.gelu))},
         {"args": {"n_head": 6, "n_embd": 384}, "n_heads": 3, "stage": Stage.FIT, "history": History([1, 2])},
-        {"cfg": {"num_heads": 3}, "counts": collections.defaultdict(int, a=1)},
+        {"cfg": {"num_heads": 3}, "counts": collections.defaultdict(int, a=1), "best": {Stage.FIT: 1}},
+        {"n_head": 3, "rng": torch.get_rng_state(), "seen": {b"a", 2j}, "device": torch.device("cpu")},
+        {"n_head": 3, "size": torch.Size([2]), "dtype": torch.half, "sparse": torch.eye(2).to_sparse()},
     ],
 )
 def test_classes_in_a_training_checkpoint_are_read_as_data(oracle, path, beside, zipped):
     state = {f"wrapper.network.{name}": tensor for name, tensor in oracle.state_dict().items()}
     torch.save({"state_dict": state, "folder": path, **beside}, path, _use_new_zipfile_serialization=zipped)
     assert_same_logits(path, oracle)
+
+
+@given(
+    dtype=st.sampled_from([torch.float64, torch.float32, torch.float16, torch.bfloat16]),
+    order=st.permutations([0, 1, 2]),
+    cuts=st.lists(st.builds(slice, st.integers(0, 2), st.integers(3, 5), st.integers(1, 3)), max_size=3),
+    wrap=st.sampled_from([lambda x: x, torch.nn.Parameter, lambda x: x[None].expand(2, -1, -1, -1)]),
+    zipped=st.booleans(),
+    protocol=st.integers(2, 5),
+)
+def test_any_view_has_torchs_values(tmp_path_factory, dtype, order, cuts, wrap, zipped, protocol):
+    whole = torch.arange(60).view(3, 4, 5).to(dtype)
+    view = wrap(whole.permute(order)[tuple(cuts)])
+    marked = whole.clone()
+    marked.note = "a tensor with an attribute is pickled another way"
+    state = {"count": torch.arange(3), "view": view, "tied": view.detach(), "whole": whole, "marked": marked}
+    path = tmp_path_factory.mktemp("views") / "views.pt"
+    torch.save(state, path, pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
+    stored, _ = read_pickle(WeightsFile(path))
+    assert stored["tied"] is stored["view"]
+    for name in ("view", "whole", "marked"):
+        expected = state[name].detach().float().numpy()
+        np.testing.assert_array_equal(stored[name].read(), expected, strict=True)
+        np.testing.assert_array_equal(stored[name].read(slice(1, 3)), expected[1:3], strict=True)
+    with pytest.raises(gpt2kit.Error, match="weights of type I64"):
+        stored["count"].read()
+
+
+@given(place=st.integers(0, 10**6), byte=st.integers(0, 255), zipped=st.booleans())
+def test_any_changed_byte_gives_tensors_or_a_clear_error(tmp_path_factory, place, byte, zipped):
+    path = tmp_path_factory.mktemp("changed") / "model.pt"
+    torch.save({"a": torch.ones(2, 3).T, "b": torch.ones(4)}, path, _use_new_zipfile_serialization=zipped)
+    content = bytearray(path.read_bytes())
+    content[place % min(len(content), 450)] = byte  # the pickle comes first
+    path.write_bytes(content)
+    try:
+        stored, _ = read_pickle(WeightsFile(path))
+    except gpt2kit.Error as error:
+        assert "model.pt" in str(error)
+    else:
+        assert all(tensor.read().shape == tensor.shape for tensor in stored.values())
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+def test_a_tensor_cannot_reach_past_its_storage(path, zipped):
+    torch.save({"a": torch.ones(77), "b": torch.ones(99)}, path, _use_new_zipfile_serialization=zipped)
+    shape_of = lambda size: pickle.BININT1 + bytes([size]) + pickle.TUPLE1  # noqa: E731
+    path.write_bytes(path.read_bytes().replace(shape_of(77), shape_of(78)))
+    with pytest.raises(gpt2kit.Error, match="reaches past its storage"):
+        open_checkpoint(path)
+
+
+def test_a_pickled_model_generates_without_torch(oracle, path):
+    torch.save(oracle.state_dict(), path)
+    program = f"""
+import sys, gpt2kit
+lm = gpt2kit.load({str(path)!r}, device="cpu", n_heads=3)
+print(lm.generate([7], 1, ignore_eos=True).tokens, "torch" in sys.modules)
+"""
+    assert run_python("-c", program).strip() == f"[{logits(oracle, [7]).argmax()}] False"
 
 
 def test_a_pickled_transformers_config_is_honoured(path):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -98,18 +98,44 @@ class InFile:
     verify: Callable[[NDArray[np.generic]], None] | None = None  # given the whole tensor as it is stored
 
     def read(self, rows: slice = ALL_ROWS) -> Floats:
-        if self.dtype not in FLOAT_TYPES:
-            raise not_floats(self.file.path, self.dtype)
-        dtype = np.dtype(FLOAT_TYPES[self.dtype])
+        dtype = _numpy_type(self.dtype, self.file)
         start, stop, _ = rows.indices(self.shape[0])
         row_length = math.prod(self.shape[1:])
         offset = self.offset + start * row_length * dtype.itemsize
         raw = self.file.array(dtype, (stop - start) * row_length, offset)
         if self.verify and rows == ALL_ROWS:
             self.verify(raw)
-        if self.dtype == "BF16":
-            raw = np.left_shift(raw, 16, dtype=np.uint32).view(np.float32)
-        return raw.astype(np.float32, copy=False).reshape(stop - start, *self.shape[1:])
+        return _as_float32(raw, self.dtype).reshape(stop - start, *self.shape[1:])
+
+
+@dataclass(frozen=True)
+class StridedInFile:
+    """A StoredTensor that lies in a file in another order, such as transposed. `strides` count values."""
+
+    file: WeightsFile
+    offset: int
+    dtype: str
+    shape: Shape
+    strides: Shape
+
+    def read(self, rows: slice = ALL_ROWS) -> Floats:
+        dtype = _numpy_type(self.dtype, self.file)
+        self.file.check_unchanged()
+        strides = [stride * dtype.itemsize for stride in self.strides]
+        whole = np.ndarray(self.shape, dtype, np.memmap(self.file.path, mode="r"), self.offset, strides)
+        return _as_float32(whole[rows].copy(), self.dtype)
+
+
+def _numpy_type(dtype: str, file: WeightsFile) -> np.dtype:
+    if dtype not in FLOAT_TYPES:
+        raise not_floats(file.path, dtype)
+    return np.dtype(FLOAT_TYPES[dtype])
+
+
+def _as_float32(raw: NDArray[Any], dtype: str) -> Floats:
+    if dtype == "BF16":
+        return np.left_shift(raw, 16, dtype=np.uint32).view(np.float32)
+    return raw.astype(np.float32, copy=False)
 
 
 class LazyTensors(Mapping[str, Floats]):

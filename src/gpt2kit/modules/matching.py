@@ -11,7 +11,6 @@ from torch import nn
 from gpt2kit.checkpoints import Checkpoint
 from gpt2kit.checkpoints.checkpoint import default_labels
 from gpt2kit.checkpoints.formats import transformers_config
-from gpt2kit.checkpoints.formats.pickles import from_state_dict
 from gpt2kit.checkpoints.instantiate import origin_of
 from gpt2kit.checkpoints.layouts import QKV, bare_names, find_layout
 from gpt2kit.checkpoints.sources import Folder, LocalFolder, resolve, run_folder
@@ -21,6 +20,7 @@ from gpt2kit.checkpoints.weights import Weights
 from gpt2kit.config import GPTConfig
 from gpt2kit.errors import ArgumentError, CheckpointError, Error
 from gpt2kit.model import ACTIVATIONS
+from gpt2kit.modules.tensors import from_state_dict
 
 _HEAD_COUNT_NAMES = ("num_heads", "n_heads", "n_head")
 _GPT2_HEAD_DIM = 64

@@ -1,57 +1,85 @@
-"""Tensors from PyTorch: pickled files, and modules in memory."""
+"""The files of torch.save, read without torch.
 
-import pickle
-import re
-import warnings
-from collections import OrderedDict
+Such a file is a pickle, in which each tensor is a view of a storage, and then the storages' bytes. Since
+torch 1.6 these are the entries of an uncompressed zip archive. Before that, they simply follow one another.
+"""
+
+import os
+import struct
+import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import IO, Any, NamedTuple
 
 from gpt2kit.checkpoints.files import damaged, first_bytes
-from gpt2kit.checkpoints.tensors import ALL_ROWS, Floats, StoredTensor, WeightsFile, not_floats
-from gpt2kit.errors import CheckpointError, require_extra
-from gpt2kit.system.memory import require_memory
-
-if TYPE_CHECKING:
-    import torch
+from gpt2kit.checkpoints.formats.unpickler import DataUnpickler, WouldRunCode
+from gpt2kit.checkpoints.tensors import InFile, Shape, StoredTensor, StridedInFile, WeightsFile
+from gpt2kit.errors import CheckpointError
 
 _ZIP, _PICKLE = b"PK\x03\x04", b"\x80"
+_OLD_MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
+_ZIP_ENTRY_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and padding that follow it
 # Where training scripts put the weights, beside an optimiser's state and counters.
 _WEIGHTS_KEYS = ("model_state_dict", "model", "state_dict", "model_state")
-# Functions through which pickles spell plain values. A call of any other is refused.
-_DATA_FUNCTIONS = re.compile(
-    r"numpy\.(dtype|_?core\.multiarray\.(scalar|_reconstruct))|collections\.(defaultdict|deque)|datetime\.\w+"
-    r"|functools\.partial|builtins\.(dict|list|tuple|frozenset|range|slice|bytes|getattr)"
-)
-_MOST_CLASSES = 64
 _SAVE_WEIGHTS = "save the weights alone, with torch.save(model.state_dict(), ...)"
 
 
-@dataclass(frozen=True)
-class InTorch:
-    """A StoredTensor that is a torch tensor."""
+class _StorageType(NamedTuple):
+    dtype: str  # by safetensors' name
+    itemsize: int
 
-    tensor: "torch.Tensor"
-    file: WeightsFile | None = None  # that the tensor is mapped from
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.tensor.shape)
+_STORAGE_TYPES = {
+    "Double": _StorageType("F64", 8),
+    "Float": _StorageType("F32", 4),
+    "Half": _StorageType("F16", 2),
+    "BFloat16": _StorageType("BF16", 2),
+    "Long": _StorageType("I64", 8),
+    "Int": _StorageType("I32", 4),
+    "Short": _StorageType("I16", 2),
+    "Char": _StorageType("I8", 1),
+    "Byte": _StorageType("U8", 1),
+    "Bool": _StorageType("BOOL", 1),
+    "ComplexFloat": _StorageType("C64", 8),
+    "ComplexDouble": _StorageType("C128", 16),
+}
+_BYTES = _STORAGE_TYPES["Byte"]  # how torch stores its newer types, such as float8
 
-    def read(self, rows: slice = ALL_ROWS) -> Floats:
-        import torch
 
-        if not self.tensor.is_floating_point():
-            raise not_floats(self.file.path if self.file else "the module", self.tensor.dtype)
-        if self.tensor.is_meta:
-            raise CheckpointError("the model's tensors are on torch's meta device: load its weights first")
-        if self.file:
-            self.file.check_unchanged()
-        # Copied out of a file, because saving over a file takes its mapping away.
-        return self.tensor.detach()[rows].to("cpu", torch.float32, copy=bool(self.file)).numpy()
+class _Storage(NamedTuple):
+    key: str
+    type: _StorageType
+
+
+class _View(NamedTuple):
+    """A tensor. Its offset and strides count values."""
+
+    storage: _Storage
+    offset: int
+    shape: Shape
+    strides: Shape
+
+
+def _view(storage: _Storage, offset: int, shape: Shape, strides: Shape, *rest: object) -> _View:
+    return _View(storage, offset, tuple(shape), tuple(strides))
+
+
+_TORCH_NAMES = {
+    **{
+        f"{module}.{name}Storage": storage_type
+        for module in ("torch", "torch.cuda")
+        for name, storage_type in _STORAGE_TYPES.items()
+    },
+    **{f"torch._utils._rebuild_tensor{version}": _view for version in ("", "_v2", "_v3")},
+    **{
+        f"torch._utils._rebuild_{wrapper}": lambda tensor, *rest: tensor
+        for wrapper in ("parameter", "parameter_with_state", "device_tensor_from_cpu_tensor")
+    },
+    "torch._tensor._rebuild_from_type_v2": lambda rebuild, subclass, arguments, state: rebuild(*arguments),
+}
+
+Places = dict[str, range]  # the bytes of each storage in the file, by its key
 
 
 def is_pickle(path: Path) -> bool:
@@ -59,103 +87,112 @@ def is_pickle(path: Path) -> bool:
     return first_bytes(path).startswith((_ZIP, _PICKLE))
 
 
-def from_state_dict(
-    state: Mapping[str, "torch.Tensor"], file: WeightsFile | None = None
-) -> dict[str, StoredTensor]:
-    """Names for the same memory get the same object, so that a tied head is known without reading it."""
-    distinct: dict[object, StoredTensor] = {}
-    return {
-        name: distinct.setdefault(
-            name if tensor.is_meta else (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype),
-            InTorch(tensor, file),
-        )
-        for name, tensor in state.items()
-    }
-
-
 def read_pickle(file: WeightsFile) -> tuple[dict[str, StoredTensor], Mapping[str, Any]]:
     """The weights, and whatever else was saved beside them. Nothing in the file is run."""
     path = file.path
-    require_extra("torch", f"Reading {path.name}")
-    import torch
+    read = _read_archive if first_bytes(path).startswith(_ZIP) else _read_old_format
+    try:
+        with path.open("rb") as stream:
+            content, places = read(stream)
+        views, beside = _find_weights(content, path)
+        # Names for the same memory get the same object, so that a tied head is known without reading it.
+        stored = cache(partial(_stored, file, places))
+        return {name: stored(view) for name, view in views.items()}, beside
+    except WouldRunCode as function:
+        raise CheckpointError(
+            f"{path} is refused, because loading it would run code ({function}): {_SAVE_WEIGHTS}"
+        ) from None
+    except CheckpointError:
+        raise
+    except Exception as error:  # damage surfaces as nearly any type
+        raise damaged(path, f"not as torch.save writes it: {error}") from None
 
-    content = _load_as_data(path)
 
-    def is_state_dict(value: object) -> bool:
-        return (
-            isinstance(value, Mapping)
-            and len(value) > 0
-            and all(
-                isinstance(name, str) and isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
-                for name, tensor in value.items()
-            )
-        )
+def _read_archive(stream: IO[bytes]) -> tuple[Any, Places]:
+    places = {}
+    for entry in zipfile.ZipFile(stream).infolist():
+        if entry.compress_type == zipfile.ZIP_STORED:
+            stream.seek(entry.header_offset)
+            skipped = sum(_ZIP_ENTRY_HEADER.unpack(stream.read(_ZIP_ENTRY_HEADER.size)))
+            start = stream.tell() + skipped
+            name = entry.filename.partition("/")[2].removeprefix("data/")
+            places[name] = range(start, start + entry.file_size)
+    if "byteorder" in places:
+        stream.seek(places["byteorder"].start)
+        _require(stream.read(len(places["byteorder"])) == b"little", "it is big-endian")
+    _require("data.pkl" in places, "it has no uncompressed data.pkl")
+    stream.seek(places["data.pkl"].start)
+    return _unpickle(stream, {}), places
 
-    if is_state_dict(content):
+
+def _read_old_format(stream: IO[bytes]) -> tuple[Any, Places]:
+    storages: dict[str, _Storage] = {}
+    _require(_unpickle(stream, storages) == _OLD_MAGIC_NUMBER, "it is some other pickle")
+    _version, _system, content, keys = (_unpickle(stream, storages) for _ in range(4))
+    places = {}
+    for key in keys:
+        (count,) = struct.unpack("<Q", stream.read(8))
+        start = stream.tell()
+        places[key] = range(start, stream.seek(start + count * storages[key].type.itemsize))
+    _require(stream.tell() <= os.fstat(stream.fileno()).st_size, "its end is missing")
+    return content, places
+
+
+def _unpickle(stream: IO[bytes], storages: dict[str, _Storage]) -> Any:
+    """The next pickle in the stream. `storages` gains those that it refers to."""
+
+    def persistent_load(reference: tuple[Any, ...]) -> Any:
+        if reference[0] == "module":  # the old format keeps a pickled module's source code beside its class
+            return reference[1]
+        _, storage_type, key, _device, _count, *view_of_another = reference
+        _require(not any(view_of_another), "it is from before torch 0.4")
+        is_known = isinstance(storage_type, _StorageType)
+        return storages.setdefault(key, _Storage(key, storage_type if is_known else _BYTES))
+
+    return DataUnpickler(stream, _TORCH_NAMES, persistent_load).load()
+
+
+def _find_weights(content: Any, path: Path) -> tuple[Mapping[str, _View], Mapping[str, Any]]:
+    if _is_state_dict(content):
         # A state dict may carry a dict for each module, which is where gpt2kit notes a model's settings.
-        return from_state_dict(content, file), {"config": getattr(content, "_metadata", {}).get("")}
+        return content, {"config": getattr(content, "_metadata", {}).get("")}
     if isinstance(content, Mapping):
         for key in (*_WEIGHTS_KEYS, *content):
-            if is_state_dict(content.get(key)):
-                return from_state_dict(content[key], file), content
+            if _is_state_dict(content.get(key)):
+                return content[key], content
     raise CheckpointError(f"{path} holds no model's weights as a state dict: {_SAVE_WEIGHTS}")
 
 
-def _load_as_data(path: Path) -> Any:
-    """torch.load with `weights_only`, and with inert data in place of each class that it does not know."""
-    import torch
-
-    can_map = first_bytes(path).startswith(_ZIP)
-    if not can_map:
-        require_memory(path.stat().st_size, str(path))
-    stand_ins: dict[str, Any] = {}
-    for _ in range(_MOST_CLASSES):  # torch names them one at a time
-        allowed: list[Any] = [(stand_in, name) for name, stand_in in stand_ins.items()]
-        try:
-            with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(allowed):
-                return torch.load(path, map_location="cpu", weights_only=True, mmap=can_map)
-        except CheckpointError:
-            raise
-        except Exception as error:  # damage surfaces as nearly any type
-            complaint = str(error) if isinstance(error, pickle.UnpicklingError) else ""
-        if unknown := re.search(r"GLOBAL (\S+)", complaint):
-            name = unknown[1] if "." in unknown[1] else f"builtins.{unknown[1]}"
-            if name in stand_ins:  # torch never allows the module os and its like
-                _refuse(path, name)
-            is_class = name.rpartition(".")[2].lstrip("_")[:1].isupper()
-            is_data = is_class or _DATA_FUNCTIONS.fullmatch(name)
-            stand_ins[name] = type(name, (_StandIn,), {}) if is_data else partial(_refuse, path, name)
-        elif filled := re.search(rf"Can only (\w+) .* got <class '{__name__}\.(\S+)'>", complaint):
-            # The class is a kind of dict or list, and torch puts items only into the plain kinds.
-            stand_ins[filled[2]].container = OrderedDict if filled[1].startswith("SETITEM") else list
-        elif "not in the zipfile format" in complaint:
-            raise CheckpointError(
-                f"{path} is in torch's old format, which torch {torch.__version__} no longer opens safely: "
-                "convert it once with gpt2kit convert, after pip install torch==2.13.0"
-            )
-        else:
-            break
-    raise damaged(path, "torch cannot read it as weights alone")
-
-
-class _StandIn(dict[object, object]):
-    """Stands in for a class that is never imported. An instance is a dict of its attributes."""
-
-    container: type | None = None  # what to make in place of an instance
-
-    def __new__(cls, *arguments: object) -> Any:
-        return cls.container() if cls.container else super().__new__(cls)
-
-    def __init__(self, *arguments: object) -> None:
-        super().__init__()
-
-    def __setstate__(self, state: object) -> None:
-        for part in state if isinstance(state, tuple) else [state]:  # a class with slots has two parts
-            if isinstance(part, dict):
-                self.update(part)
-
-
-def _refuse(path: Path, function: str, *arguments: object) -> NoReturn:
-    raise CheckpointError(
-        f"{path} is refused, because loading it would run code ({function}): {_SAVE_WEIGHTS}"
+def _is_state_dict(value: object) -> bool:
+    return (
+        isinstance(value, Mapping)
+        and len(value) > 0
+        and all(isinstance(name, str) and isinstance(view, _View) for name, view in value.items())
     )
+
+
+def _stored(file: WeightsFile, places: Places, view: _View) -> StoredTensor:
+    (key, (dtype, itemsize)), offset, shape, strides = view
+    numbers = (offset, *shape, *strides)
+    _require(all(isinstance(number, int) and number >= 0 for number in numbers), "a shape is not valid")
+    place = places[key]
+    last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    _require(0 in shape or (last + 1) * itemsize <= len(place), "a tensor reaches past its storage")
+    start = place.start + offset * itemsize
+    if _is_row_by_row(shape, strides):
+        return InFile(file, start, dtype, shape)
+    return StridedInFile(file, start, dtype, shape, strides)
+
+
+def _is_row_by_row(shape: Shape, strides: Shape) -> bool:
+    expected = 1
+    for size, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if size > 1 and stride != expected:
+            return False
+        expected *= size
+    return True
+
+
+def _require(condition: bool, otherwise: str) -> None:
+    if not condition:
+        raise ValueError(otherwise)
