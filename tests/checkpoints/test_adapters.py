@@ -1,5 +1,6 @@
 """LoRA adapters, against peft."""
 
+import copy
 import json
 import shutil
 
@@ -91,6 +92,7 @@ def test_new_tokens_in_the_head_alone_do_not_make_a_classifier(tmp_path):
 def test_an_adapter_that_makes_a_classifier(saved, tmp_path, vocab_size, base_has_head):
     base = GPT2ForSequenceClassification.from_pretrained(saved, num_labels=3)
     if base_has_head:
+        base = copy.deepcopy(base)  # its weights may be mapped from the file that is about to be replaced
         base.save_pretrained(saved)
     base.resize_token_embeddings(vocab_size, mean_resizing=False)  # as for a padding token
     model = tuned(base, task_type=None if base_has_head else "SEQ_CLS")

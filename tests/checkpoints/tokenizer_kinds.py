@@ -4,7 +4,7 @@ import json
 
 import sentencepiece
 import tokenizers
-from transformers import GPT2Tokenizer, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 SENTENCES = [
     "The kettle is on, and the cat sat on a mat.",
@@ -67,7 +67,7 @@ def save_byte_level(kind, folder):
         "added tokens": {"eos_token": "<end>", "pad_token": "<pad>", "additional_special_tokens": ["<ask>"]},
     }
     if kind in options:
-        GPT2Tokenizer.from_pretrained(folder, **options[kind]).save_pretrained(folder)
+        AutoTokenizer.from_pretrained(folder, **options[kind]).save_pretrained(folder)
 
 
 def save_sentencepiece(folder, **options):

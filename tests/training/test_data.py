@@ -184,7 +184,7 @@ def test_too_little_text_is_refused(prepare, content, message):
 
 
 def test_a_corpus_is_held_as_two_bytes_a_token(prepare, tmp_path):
-    (tmp_path / "big.txt").write_text("".join(f"line {n}\n" for n in range(30_000)))
+    (tmp_path / "big.txt").write_text("".join(f"line {n}\n" for n in range(30_000)), newline="\n")
     prepare("text", "warm up, so that imports are not counted " * 9, "small.txt", eval_fraction=0)
     tracemalloc.start()
     dataset, _ = prepare("text", tmp_path / "big.txt")
