@@ -201,10 +201,9 @@ def test_any_changed_byte_gives_tensors_or_a_clear_error(tmp_path_factory, place
     path.write_bytes(content)
     try:
         stored, _ = read_pickle(WeightsFile(path))
+        assert all(tensor.read().shape == tensor.shape for tensor in stored.values())
     except gpt2kit.Error as error:
         assert "model.pt" in str(error)
-    else:
-        assert all(tensor.read().shape == tensor.shape for tensor in stored.values())
 
 
 @pytest.mark.parametrize("zipped", [False, True])

@@ -197,6 +197,7 @@ sys.stdout.isatty = lambda: True  # a terminal is told of the work that a first 
 lm = gpt2kit.load(sys.argv[1], "int8")
 lm.generate("Hello", 9)
 print(lm.logits([1, 2, 3])[-1, :50].tolist())
+del sys.stdout.isatty  # or on Windows, Numba's colorama would reset the colours at exit
 """
 
 

@@ -30,6 +30,11 @@ class DataUnpickler(pickle._Unpickler):
         persistent_load: Gives what the pickle refers to outside itself.
     """
 
+    # A bytearray is read as bytes: Python would first fill one of whatever length a damaged file states.
+    dispatch = pickle._Unpickler.dispatch | {
+        pickle.BYTEARRAY8[0]: pickle._Unpickler.dispatch[pickle.BINBYTES8[0]]
+    }
+
     def __init__(
         self, stream: IO[bytes], known: Mapping[str, Any], persistent_load: Callable[[Any], Any]
     ) -> None:
