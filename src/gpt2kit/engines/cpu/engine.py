@@ -8,9 +8,10 @@ import numpy as np
 
 from gpt2kit.checkpoints import Checkpoint
 from gpt2kit.engines.cpu.calibration import calibrate
+from gpt2kit.engines.cpu.half_cache_draft import HalfCacheDraft
 from gpt2kit.engines.cpu.packing import FLOAT32_EVERYWHERE, NamedArrays, pack_float32
 from gpt2kit.engines.cpu.quantization import Moments, pack_quantized
-from gpt2kit.engines.cpu.runner import FORMATS, HalfCacheDraft, Runner
+from gpt2kit.engines.cpu.runner import FORMATS, Runner
 from gpt2kit.engines.protocol import Engine, Run
 from gpt2kit.kernels import bigrams
 from gpt2kit.kernels.isa import HAS_HALF

@@ -96,8 +96,7 @@ class Transformer:
         self.body = Program(self._body(config.n_layers), self.current)
         self.head = list(self._linear(HEAD, self.x, self.logits, linear.STORE))
         self.predict = Program([*self.head, self._predict(_NO_WEIGHTS)], self.current)
-        if format == INT8:
-            self.predict_with_int4 = Program(self._int4_head(), self.current)
+        self.predict_with_int4 = Program(self._int4_head(), self.current) if format == INT8 else None
 
     def hidden_states(self, layer: int) -> Program:
         """A program that leaves the outputs' states after `layer` blocks at the front of `x`."""

@@ -7,9 +7,10 @@ import numpy as np
 
 from gpt2kit.config import GPTConfig
 from gpt2kit.engines import protocol
-from gpt2kit.engines.cpu.executor import LogitsRequest, Pass, run_steps, run_task
+from gpt2kit.engines.cpu import head
+from gpt2kit.engines.cpu.executor import Pass, run_steps, run_task
 from gpt2kit.engines.cpu.kv_cache import PagedCache, PagePool, PageShape
-from gpt2kit.engines.cpu.program import HEAD_ROWS, Buffer, Operation, Program, Transformer, address
+from gpt2kit.engines.cpu.program import HEAD_ROWS, Buffer, Program, Transformer, address
 from gpt2kit.engines.protocol import Engine, Floats, KVCache, Logits, Run, Scores
 from gpt2kit.errors import ArgumentError, check_integer
 from gpt2kit.kernels import attention, linear
@@ -18,9 +19,7 @@ from gpt2kit.kernels.compiler import task_function
 from gpt2kit.kernels.isa import PANEL, REGISTER_BITS
 from gpt2kit.kernels.kv_pages import PAGE
 from gpt2kit.kernels.microkernel import FLOAT32, INT8, INT16, LINE_BYTES
-from gpt2kit.kernels.records import Rows, ceil_div, dtype_of, padded
-from gpt2kit.kernels.sampling import NO_EDITS, SamplingRecord, as_record
-from gpt2kit.kernels.softmax import LogSoftmax
+from gpt2kit.kernels.records import ceil_div, dtype_of, padded
 from gpt2kit.kernels.thread_pool import shared_pool
 from gpt2kit.system.disk_cache import Arrays
 from gpt2kit.system.locks import fork_safe_lock
@@ -28,12 +27,9 @@ from gpt2kit.system.memory import available_memory
 
 FORMATS = {"float32": FLOAT32, "int16": INT16, "int8": INT8}
 PASS_ROWS = 1024  # tokens in one pass, or a whole window if that is longer
-_INT4_TOP_K = 64  # the 4-bit head is trusted to find at most this many best tokens
-_CERTAIN = np.broadcast_to(np.float32(0), 1)  # the logit of a token that has been sampled
-_NO_PARAMS = SamplingRecord(temperature=0, top_k=0, top_p=0, min_p=0, key=0, edits=NO_EDITS)
 
 
-class _CacheSlot(NamedTuple):
+class CacheSlot(NamedTuple):
     """Where a `Span`'s keys and values go."""
 
     start: int
@@ -42,7 +38,7 @@ class _CacheSlot(NamedTuple):
     copied: int
 
 
-_NO_CACHE = _CacheSlot(start=0, pages=0, originals=0, copied=0)
+_NO_CACHE = CacheSlot(start=0, pages=0, originals=0, copied=0)
 
 
 class Runner:
@@ -62,7 +58,6 @@ class Runner:
         self._lock = fork_safe_lock()
         self._max_rows = max(PASS_ROWS, config.context_length)
         self._model = Transformer(config, weights, format, cache_format, self._max_rows)
-        self._int4_top_k = _INT4_TOP_K if format == INT8 else 0
         item_bytes = LINE_BYTES[cache_format] // PANEL
         self._pages = PagePool(
             PageShape(config.n_layers * config.n_heads, padded(config.head_dim), item_bytes)
@@ -86,7 +81,9 @@ class Runner:
     def fork(self, cache: KVCache, length: int, capacity: int) -> KVCache:
         protocol.check_fork(cache, length, capacity)
         with self._lock:
-            return _checked(cache, self._pages.shape).fork(length, min(capacity, self.config.context_length))
+            return checked_cache(cache, self._pages.shape).fork(
+                length, min(capacity, self.config.context_length)
+            )
 
     def keep_branch(self, cache: KVCache, root: int, branch: Sequence[int]) -> None:
         check_integer("a branch's end", root + max(branch), 0, cache.length - 1)
@@ -112,15 +109,12 @@ class Runner:
         predictions: list[Logits] = []
         with self._lock:
             for group in self._passes(runs, self._model.body):
-                requests = list(self._requests(group, vocabulary))
-                for first in range(0, len(requests), HEAD_ROWS):
-                    predictions += self._predict(first, requests[first : first + HEAD_ROWS], vocabulary)
+                predictions += head.predict(self._model, self._run_head, group, vocabulary)
         return predictions
 
     def score(
         self, runs: Sequence[Run], targets: Sequence[int], top: int = 0, groups: Floats | None = None
     ) -> Scores:
-        model = self._model
         vocabulary = self.config.n_outputs
         protocol.check_targets(runs, targets, self.config)
         check_integer("top", top, 0, vocabulary)
@@ -132,22 +126,9 @@ class Runner:
         done = 0
         with self._lock:
             for group in self._passes(runs, self._model.body):
-                outputs = sum(run.outputs for run in group)
-                for first in range(0, outputs, HEAD_ROWS):
-                    reduce = LogSoftmax(
-                        logits=model.logits.rows,
-                        columns=vocabulary,
-                        targets=address(target_ids[done:]),
-                        groups=members.rows,
-                        n_groups=n_groups,
-                        top=top,
-                        out=Rows(address(results[done:]), results.strides[0]),
-                    )
-                    row_indices = range(first, min(outputs, first + HEAD_ROWS))
-                    self._run_head(
-                        Program([*model.head, Operation(reduce)], model.current), row_indices, vocabulary
-                    )
-                    done += len(row_indices)
+                rows = slice(done, done + sum(run.outputs for run in group))
+                head.score(self._model, self._run_head, target_ids[rows], top, members, results[rows])
+                done = rows.stop
         group_logprobs, top_logprobs, top_ids = np.split(results[:, 2:], [n_groups, n_groups + top], axis=1)
         return Scores(results[:, 1], top_ids.view(np.int32), top_logprobs, group_logprobs, results[:, 0])
 
@@ -212,48 +193,15 @@ class Runner:
 
     def _written(self, cache: KVCache) -> PagedCache:
         """The pages that this runner writes for a cache."""
-        return _checked(cache, self._pages.shape)
+        return checked_cache(cache, self._pages.shape)
 
-    def _place(self, cache: KVCache, count: int) -> _CacheSlot:
+    def _place(self, cache: KVCache, count: int) -> CacheSlot:
         """Make room in a cache for `count` more tokens."""
         paged = self._written(cache)
         paged.reserve(paged.length, paged.length + count)
         if paged.half_copy:
             paged.half_copy.length = min(paged.half_copy.length, paged.length)
-        return _CacheSlot(paged.length, paged.table_address, originals=0, copied=0)
-
-    def _requests(self, runs: Sequence[Run], vocabulary: int) -> Iterator[tuple[Program, LogitsRequest]]:
-        """Which head a row gets depends on that row's run alone, never on the rows beside it."""
-        for run in runs:
-            program = self._model.predict
-            shortlist = run.top_k if 0 < run.top_k < vocabulary else 0
-            if 0 < shortlist <= self._int4_top_k:
-                program = self._model.predict_with_int4
-                shortlist = 32 + 6 * shortlist  # so many of the 4-bit head's best tokens hold the true best
-            for output, token in enumerate(run.tokens[len(run.tokens) - run.outputs :]):
-                samples = output < len(run.sampling)
-                params = as_record(run.sampling[output]) if samples else _NO_PARAMS
-                yield program, LogitsRequest(token, shortlist, samples, params)
-
-    def _predict(
-        self, first: int, requests: list[tuple[Program, LogitsRequest]], vocabulary: int
-    ) -> list[Logits]:
-        """Run the head on the body's outputs from `first` on."""
-        model = self._model
-        predictions = {}
-        for program in {program for program, _ in requests}:
-            chosen = {first + i: request for i, (its, request) in enumerate(requests) if its is program}
-            model.requests[: len(chosen)] = list(chosen.values())
-            self._run_head(program, list(chosen), vocabulary)
-            sampled = model.sampled[: len(chosen), None].copy()
-            for row, (output, request) in enumerate(chosen.items()):
-                if request.samples:
-                    predictions[output] = Logits(_CERTAIN, sampled[row])
-                else:
-                    count = model.counts[row]
-                    ids = model.ids.array[row, :count].copy() if request.shortlist else None
-                    predictions[output] = Logits(model.logits.array[row, :count].copy(), ids)
-        return [predictions[first + i] for i in range(len(requests))]
+        return CacheSlot(paged.length, paged.table_address, originals=0, copied=0)
 
     def _run_head(self, program: Program, row_indices: Sequence[int], vocabulary: int) -> None:
         self._model.row_indices[: len(row_indices)] = row_indices
@@ -269,28 +217,8 @@ class Runner:
         shared_pool(self._threads).run(run_steps, self._task_function, first, len(steps), stride)
 
 
-class HalfCacheDraft(Runner):
-    """A draft model for float32 caches. It reads float16 copies of them, as a long cache is slow to read."""
-
-    def _written(self, cache: KVCache) -> PagedCache:
-        original = self._original(cache)
-        original.half_copy = original.half_copy or PagedCache(self._pages, original.capacity)
-        return original.half_copy
-
-    def _original(self, cache: KVCache) -> PagedCache:
-        return _checked(cache, self._pages.shape._replace(item_bytes=4))
-
-    def _place(self, cache: KVCache, count: int) -> _CacheSlot:
-        original, copy = self._original(cache), self._written(cache)
-        copied = min(copy.length, original.length)
-        copy.length = original.length + count
-        copy.reserve(copied, copy.length)
-        if copied < original.length:
-            original.reserve(original.length, original.length)
-        return _CacheSlot(original.length, copy.table_address, original.table_address, copied)
-
-
-def _checked(cache: KVCache, shape: PageShape) -> PagedCache:
+def checked_cache(cache: KVCache, shape: PageShape) -> PagedCache:
+    """`cache`, if its pages have this shape."""
     if not isinstance(cache, PagedCache) or cache.pool.shape != shape:
         raise ArgumentError("that cache was made by another engine")
     return cache
