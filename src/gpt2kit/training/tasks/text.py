@@ -3,8 +3,9 @@
 import hashlib
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -105,28 +106,37 @@ def _token_ids(corpus: Corpus, base: Checkpoint, seen: set[bytes]) -> NDArray:
     if corpus.load_ids:
         return np.asarray(corpus.load_ids(base.config.vocab_size))  # a memmap is slow to slice
     tokenizer = base.tokenizer
-    has_start_token = tokenizer.bos_id not in (NO_TOKEN, tokenizer.eos_id)
     ids = array(_typecode(tokenizer.vocab_size))
-    start = repeats = 0
-    for document in corpus.documents:
-        for part in _encode_document(corpus.pieces(document), tokenizer):
-            if part is not None:
-                if has_start_token and len(ids) == start and part[0] != tokenizer.bos_id:
-                    ids.append(tokenizer.bos_id)
-                ids.frombytes(part.astype(ids.typecode).tobytes())
-            elif len(ids) > start:
-                with memoryview(ids) as view, view[start:] as finished:
-                    digest = hashlib.blake2b(finished, digest_size=16).digest()
-                if digest in seen:
-                    del ids[start:]
-                    repeats += 1
-                elif tokenizer.eos_id != NO_TOKEN:
-                    ids.append(tokenizer.eos_id)
-                seen.add(digest)
-                start = len(ids)
+    repeats = 0
+    for document in _documents(corpus, tokenizer):
+        start = len(ids)
+        digest = hashlib.blake2b(digest_size=16)
+        for part in document:
+            stored = part.astype(ids.typecode).tobytes()
+            ids.frombytes(stored)
+            digest.update(stored)
+        if digest.digest() in seen:
+            del ids[start:]
+            repeats += 1
+        elif tokenizer.eos_id != NO_TOKEN:
+            ids.append(tokenizer.eos_id)
+        seen.add(digest.digest())
     if repeats:
         corpus.notes.append(f"{corpus.name}: left out {counted(repeats, 'repeated document')}")
     return np.frombuffer(ids, ids.typecode)
+
+
+def _documents(corpus: Corpus, tokenizer: Tokenizer) -> Iterator[Iterator[NDArray]]:
+    """Each document that has any ids, in runs of them, after the tokenizer's start token if it has one."""
+    has_start_token = tokenizer.bos_id not in (NO_TOKEN, tokenizer.eos_id)
+    encoded = (_encode_document(corpus.pieces(document), tokenizer) for document in corpus.documents)
+    for is_end, parts in groupby(chain.from_iterable(encoded), key=lambda part: part is None):
+        if not is_end:
+            runs = cast(Iterator[NDArray], parts)
+            first = next(runs)
+            if has_start_token and first[0] != tokenizer.bos_id:
+                first = np.insert(first, 0, tokenizer.bos_id)
+            yield chain([first], runs)
 
 
 def _encode_document(pieces: Iterable[str], tokenizer: Tokenizer) -> Iterator[NDArray | None]:
