@@ -18,7 +18,7 @@ import numpy as np
 from gpt2kit.engines.cpu.packing import HEAD, NamedArrays, padded_rows
 from gpt2kit.engines.protocol import Floats
 from gpt2kit.kernels.isa import PANEL
-from gpt2kit.kernels.microkernel import INT4, INT8
+from gpt2kit.kernels.microkernel import INT4, INT8, INT16
 from gpt2kit.kernels.quantize_weights import quantize_weights
 from gpt2kit.system.disk_cache import Arrays
 
@@ -35,15 +35,13 @@ def pack_quantized(exact: Arrays, inputs: Mapping[str, Moments], format: int, th
     for name, (mean, variance) in inputs.items():
         gain, shift, bias = (exact[f"{name}.{part}"].view(np.float32) for part in ("gain", "shift", "bias"))
         weights = exact[f"{name}.weights"].view(np.float32).reshape(-1, len(gain), PANEL)
-        smoothing = (variance + variance.mean() / 10 + 1e-12) ** 0.25
+        # What the head's columns have in common puts all logits near -100. It stays in float32.
+        centre = weights.mean(0).mean(1) if name == HEAD else np.zeros_like(gain)
+        smoothing = _smoothing(variance, weights, centre, format)
         yield f"{name}.gain", padded_rows(gain / smoothing)
         yield f"{name}.shift", padded_rows((shift - mean) / smoothing)
         yield f"{name}.bias", padded_rows(bias + np.einsum("i,pij->pj", mean, weights).ravel())
-
-        # What the head's columns have in common puts all logits near -100. It stays in float32.
-        centre = np.zeros_like(gain)
         if name == HEAD:
-            centre = weights.mean(0).mean(1)
             yield f"{name}.mean_column", padded_rows(centre * smoothing)
 
         formats = {name: format, INT4_HEAD: INT4} if (name, format) == (HEAD, INT8) else {name: format}
@@ -54,3 +52,18 @@ def pack_quantized(exact: Arrays, inputs: Mapping[str, Moments], format: int, th
             yield f"{matrix}.sums", sums
             if (matrix, number_format) == (HEAD, INT8):
                 yield f"{matrix}.columns", np.ascontiguousarray(panels.transpose(0, 2, 1))
+
+
+def _smoothing(variance: Floats, weights: Floats, centre: Floats, format: int) -> Floats:
+    """What to divide each coordinate of the input by, and to multiply its weights by."""
+    ratio = _with_floor(variance)
+    if format == INT16:
+        # Its error grows with the lengths of both rows, and this ratio makes their product least.
+        mean_squares = np.einsum("pij,pij->i", weights, weights) / (len(weights) * PANEL)
+        ratio = ratio / _with_floor(np.maximum(mean_squares - centre**2, 0))
+    return ratio**0.25
+
+
+def _with_floor(variance: Floats) -> Floats:
+    """So that no coordinate is scaled to an extreme because it happened to be still."""
+    return variance + variance.mean() / 10 + 1e-12
