@@ -25,6 +25,7 @@ from gpt2kit.system.memory import aligned_zeros
 
 # The words that a pool's threads share. Those that different threads write lie 128 bytes apart.
 _THREADS, _IS_BUSY, _FUNCTION, _ARGUMENT = range(4)
+_LOOPS = 4  # how many have ever been started. Idle workers watch this, and so leave the ranges alone
 _SPACING = 16
 _DONE = _SPACING  # how many tasks have ever been finished
 _RANGES = 2 * _SPACING  # for each thread, its tasks that nobody has taken
@@ -40,34 +41,31 @@ def _call(b: Builder, function: Value, *arguments: Value) -> None:
 
 
 @kernel
-def _take_task(shared: Pointer, thread: int) -> int:
-    """The first task of this thread's range, or else the last of another's, or else -1."""
-    for distance in range(shared[_THREADS]):
-        slot = shared + _RANGES + _SPACING * ((thread + distance) % shared[_THREADS])
-        while True:
-            tasks = atomics.load(slot)
-            first, end = tasks & (_END - 1), tasks // _END
-            if first >= end:
-                break
-            if distance == 0 and atomics.compare_and_swap(slot, tasks, tasks + 1):
-                return first
-            if distance > 0 and atomics.compare_and_swap(slot, tasks, tasks - _END):
-                return end - 1
-    return -1
+def _take_task(slot: Pointer, is_own: bool) -> int:
+    """The first task of a thread's own range, or the last of another's; -1 if the range is empty."""
+    while True:
+        tasks = atomics.load(slot)
+        first, end = tasks & (_END - 1), tasks // _END
+        if first >= end:
+            return -1
+        if atomics.compare_and_swap(slot, tasks, tasks + 1 if is_own else tasks - _END):
+            return first if is_own else end - 1
 
 
 @kernel
-def _run_tasks(shared: Pointer, thread: int) -> int:
-    """Run tasks until none is left, and give their number."""
-    finished = 0
-    task = _take_task(shared, thread)
-    while task >= 0:
-        _call(shared[_FUNCTION], shared[_ARGUMENT], task, thread)
-        finished += 1
-        task = _take_task(shared, thread)
-    if finished:
-        atomics.add(shared + _DONE, finished)
-    return finished
+def _run_tasks(shared: Pointer, thread: int) -> None:
+    """Run tasks until none is left: this thread's own, and then those of each other."""
+    threads = shared[_THREADS]
+    for distance in range(threads):
+        slot = shared + _RANGES + _SPACING * ((thread + distance) % threads)
+        finished = 0
+        task = _take_task(slot, distance == 0)
+        while task >= 0:
+            _call(shared[_FUNCTION], shared[_ARGUMENT], task, thread)
+            finished += 1
+            task = _take_task(slot, distance == 0)
+        if finished:  # now, so that the caller need not wait while this thread looks for more
+            atomics.add(shared + _DONE, finished)
 
 
 @kernel
@@ -88,6 +86,7 @@ def _split_tasks(pool: Address, function: Address, argument: int, tasks: int) ->
         end = ceil_div(tasks * (thread + 1), shared[_THREADS])
         if first < end:
             atomics.store(shared + _RANGES + _SPACING * thread, first + end * _END)
+    atomics.store(shared + _LOOPS, shared[_LOOPS] + 1)
 
 
 @entry_point
@@ -96,6 +95,9 @@ def parallel_for(pool: Address, function: Address, argument: int, tasks: int) ->
 
     `function` is from `compiler.task_function`. `thread` counts from 0, to choose a scratch buffer.
     """
+    if tasks == 1:  # telling the others would take longer than many a task
+        _call(function, argument, 0, 0)
+        return
     shared = longs(pool)
     all_done = atomics.load(shared + _DONE) + tasks
     _split_tasks(pool, function, argument, tasks)
@@ -108,8 +110,15 @@ def parallel_for(pool: Address, function: Address, argument: int, tasks: int) ->
 @entry_point
 def _work_until_idle(pool: Address, thread: int, spins: int) -> None:
     shared = longs(pool)
+    seen = 0
     while spins < _SPINS_BEFORE_SLEEPING or atomics.load(shared + _IS_BUSY):
-        spins = 0 if _run_tasks(shared, thread) else _spin(spins)
+        loops = atomics.load(shared + _LOOPS)
+        if loops == seen:
+            spins = _spin(spins)
+        else:
+            seen = loops
+            spins = 0
+            _run_tasks(shared, thread)
 
 
 def _run_borrowed_thread(thread: int, end: int, pool: Address) -> None:
