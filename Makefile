@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements/pins.txt
+# The suite is about the CPU, which `auto` would pass over for a card. test-gpu is for that.
+pytest test-lowest test-newest: export CUDA_VISIBLE_DEVICES :=
 PYTEST := -m pytest --numprocesses auto $(OPTIONS)
 # QEMU does floating point in software, so it runs a few examples of the kernels, precisions and generation.
 ARM_TESTS := --hypothesis-profile few -k "not torch and not widest and not freed_caches" \
@@ -8,7 +10,7 @@ ARM_TESTS := --hypothesis-profile few -k "not torch and not widest and not freed
 	tests/generation/test_loop.py::test_drafts_save_passes \
 	tests/engines/test_kernels.py tests/engines/test_protocol.py
 
-.PHONY: demo test lint pytest benchmark test-lowest test-newest test-windows test-arm
+.PHONY: demo test lint pytest benchmark test-gpu test-lowest test-newest test-windows test-arm
 
 demo: .venv/installed
 	$(BIN)/gpt2kit generate "Every effort moves you" -n 10
@@ -25,6 +27,9 @@ lint: .venv/installed-for-tests
 
 pytest: .venv/installed-for-tests
 	$(BIN)/python $(PYTEST)
+
+test-gpu: .venv/installed-for-tests
+	$(BIN)/python -m pytest -m gpu $(OPTIONS)
 
 # Other platforms, outside `make test`: docs/platforms.md says what they need.
 test-lowest test-newest:

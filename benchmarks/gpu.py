@@ -1,13 +1,12 @@
 """Checks the PyTorch engine against the CPU engine, then times it and training beside transformers.
 
     python -m benchmarks.gpu
-    python -m benchmarks.gpu --device cpu --sizes tiny --backend eager     # tries the script itself
+    python -m benchmarks.gpu --device cpu --sizes tiny --backend eager --steps plain  # tries the script
 
 Weights are random, so nothing is downloaded. The exit status is 1 if a check fails or anything breaks.
 """
 
 import argparse
-import dataclasses
 import itertools
 import statistics
 import sys
@@ -21,27 +20,26 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
-import tokenizers
 import torch
 import transformers
 
 from benchmarks.bfloat16 import MOST_KL
 from benchmarks.compare.adapters import TEMPERATURE, TOP_K
 from benchmarks.compare.timing import take_turns
-from gpt2kit import Error, GPTConfig, LanguageModel
+from benchmarks.random_weights import random_checkpoint
+from gpt2kit import Error, LanguageModel
 from gpt2kit.checkpoints import Checkpoint
 from gpt2kit.checkpoints.formats import huggingface
 from gpt2kit.config import SIZES
 from gpt2kit.engines import create_engine
 from gpt2kit.engines.protocol import Engine, Run
 from gpt2kit.engines.pytorch import TorchEngine
-from gpt2kit.engines.pytorch.cuda_graphs import STEPS
+from gpt2kit.engines.pytorch.steps import STEPS
 from gpt2kit.modules import build_model
 from gpt2kit.system.devices import gpu_has_bfloat16, inference_device
-from gpt2kit.tokenizer import END_OF_TEXT, Tokenizer
+from gpt2kit.tokenizer import Tokenizer
 from gpt2kit.training import Example, Trainer, hardware
 
-TINY = GPTConfig(vocab_size=512, context_length=192, emb_dim=32, n_heads=2, n_layers=2)
 MOST_ERROR = 0.005  # in any float32 log-probability
 MOST_LOSS_GAP = 0.02
 PROMPT_TOKENS, BATCH = 16, 64
@@ -51,27 +49,6 @@ TARGETS = {(1, AS_IT_COMES): 10, (1, COMPILED): 2, (BATCH, COMPILED): 2}
 TRAINING_TARGET = 1.5
 
 Work = Callable[[np.ndarray], Any]  # takes token ids, [rows, time]
-
-
-def made_up_tokenizer(vocab_size: int) -> Tokenizer:
-    """Byte-level, like GPT-2's, so that decoding costs what it would."""
-    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    words = [*letters, *(f"Ġw{i}" for i in range(vocab_size - len(letters) - 1)), END_OF_TEXT]
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE({word: i for i, word in enumerate(words)}, []))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    return Tokenizer(backend)
-
-
-def random_checkpoint(size: str, device: torch.device) -> Checkpoint:
-    """Scaled so that every weight matters and logits spread as a trained model's do."""
-    config = dataclasses.replace(TINY if size == "tiny" else GPTConfig.from_size(size), drop_rate=0.0)
-    generator, tensors = torch.Generator(device).manual_seed(0), {}
-    for name, shape in config.tensor_shapes().items():
-        spread = (2 if name == "tok_emb.weight" else 1) / shape[-1] ** 0.5
-        values = torch.randn(shape, generator=generator, device=device) * spread + name.endswith("scale")
-        tensors[name] = values.cpu().numpy()
-    return Checkpoint(size, "random", config, tensors, partial(made_up_tokenizer, config.vocab_size))
 
 
 def mixed_logprobs(engine: Engine) -> np.ndarray:
@@ -215,8 +192,7 @@ class Benchmark:
                 ):
                     self.notes.append(f"Left out, as the device lacks it: {size} in bfloat16")
                     continue
-                steps = STEPS if in_full else STEPS[:-1]
-                engines = self.checked_engines(checkpoint, precision, steps, expected)
+                engines = self.checked_engines(checkpoint, precision, expected)
                 for rows in (1, BATCH) if in_full else (1,):
                     if self.has_time_for(what := f"{size} in {precision}, batch of {rows}"):
                         with self.attempt(what):
@@ -230,16 +206,14 @@ class Benchmark:
                         self.time_training(checkpoint, folder, precision)
 
     def checked_engines(
-        self, checkpoint: Checkpoint, precision: str, steps: tuple[str, ...], expected: np.ndarray
+        self, checkpoint: Checkpoint, precision: str, expected: np.ndarray
     ) -> dict[str, TorchEngine]:
         """The steps that give the CPU engine's answers. No other is timed."""
         engines = {}
-        for step in steps if self.device.type != "mps" else steps[:1]:
+        for step in self.arguments.steps:
             with self.attempt(f"{checkpoint.name} in {precision}, {step} step"):
                 start = perf_counter()
                 engine = TorchEngine(checkpoint, precision, str(self.device), step=step)
-                if engine.graphs and step == "fused":
-                    engine.graphs.fuse(self.arguments.backend)
                 difference = expected - mixed_logprobs(engine)
                 error, kl = np.abs(difference).max(), (np.exp(expected) * difference).sum(-1).mean()
                 passed = error <= MOST_ERROR if precision == "float32" else kl <= MOST_KL
@@ -254,7 +228,9 @@ class Benchmark:
         return engines
 
     def peer(self, folder: str, precision: str) -> Any:
-        model = transformers.GPT2LMHeadModel.from_pretrained(folder, dtype=getattr(torch, precision))
+        """With GELU as one kernel. OpenAI's `config.json` asks for the same function in eight."""
+        settings = {"dtype": getattr(torch, precision), "activation_function": "gelu_pytorch_tanh"}
+        model = transformers.GPT2LMHeadModel.from_pretrained(folder, **settings)
         return model.to(self.device)
 
     def time_generation(
@@ -347,9 +323,10 @@ def main() -> int:
         help="only the first is also compiled, batched and trained",
     )
     parser.add_argument("--precisions", nargs="+", choices=precisions, default=precisions)
+    parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS, help="only CUDA has all three")
     parser.add_argument("--tokens", type=int, default=64, help="new tokens a sequence")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--backend", default="inductor", help="torch.compile's, for both sides")
+    parser.add_argument("--backend", default="inductor", help="torch.compile's, for transformers")
     parser.add_argument("--minutes", type=float, default=6, help="after this, only checks are started")
     arguments = parser.parse_args()
     if min(arguments.tokens, arguments.rounds) < 1:

@@ -1,3 +1,4 @@
+import importlib
 import os
 from pathlib import Path
 
@@ -10,6 +11,10 @@ os.environ["GPT2KIT_CACHE_GB"] = "6"
 if "PYTEST_XDIST_WORKER" in os.environ:
     # Each process has one core, on which torch's and NumPy's idle threads would spin.
     os.environ["OMP_NUM_THREADS"] = "1"
+
+# Without a GPU, Triton's kernels run in its interpreter. It must be told before anything imports it.
+if not importlib.import_module("torch").cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)

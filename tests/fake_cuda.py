@@ -1,5 +1,7 @@
 """What it takes to run on torch's fake CUDA tensors, inside `FakeTensorMode`, on a build without CUDA."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -14,6 +16,12 @@ needs_fake_cuda = pytest.mark.skipif(
     bool(torch.version.cuda) and torch.__version__ < "2.13" and not torch.cuda.is_available(),
     reason="an older CUDA build of torch calls the driver even for fake tensors",
 )
+
+
+def pretend_a_card(monkeypatch):
+    """Answers for the driver, as a card with bfloat16 would."""
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
 
 
 class MadeUpValues(TorchFunctionMode):

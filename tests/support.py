@@ -18,6 +18,7 @@ TINY = {"n_embd": 48, "n_layer": 2, "n_head": 3, "n_positions": 64}
 # The oldest huggingface_hub and tokenizers that gpt2kit takes can stand only beside transformers 4.
 IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
 needs_transformers_5 = pytest.mark.skipif(IS_TRANSFORMERS_4, reason="needs transformers 5")
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 def tiny_config(**config):
@@ -65,4 +66,4 @@ def run_python(*arguments, stdin=None, **environment):
     root = Path(__file__).parent.parent
     done = subprocess.run(command, env=settings, input=stdin, capture_output=True, cwd=root, timeout=600)
     assert done.returncode == 0, (done.stdout + done.stderr).decode(errors="replace")[-4000:]
-    return done.stdout.decode()
+    return done.stdout.decode().replace(os.linesep, "\n")

@@ -29,6 +29,7 @@ def imported_modules():
 
 def test_every_import_is_declared_and_every_dependency_is_imported():
     modules = {name.partition(".")[0] for name in imported_modules()} - sys.stdlib_module_names - {"gpt2kit"}
+    modules.remove("triton")  # a CUDA build of torch brings the one version that suits it
     providers = packages_distributions()
     imported = {canonicalize_name(providers[module][0]) for module in modules}
     assert imported == {canonicalize_name(requirement.name) for requirement in DECLARED}

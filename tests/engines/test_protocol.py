@@ -1,5 +1,6 @@
 """What every engine must do, against transformers."""
 
+import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -7,15 +8,22 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import log_softmax, mean_kl, oracle_logits, tiny_oracle
+from support import log_softmax, mean_kl, needs_cuda, oracle_logits, tiny_oracle
 
 import gpt2kit
 from gpt2kit.checkpoints import open_checkpoint
 from gpt2kit.engines import create_engine
 from gpt2kit.engines.protocol import LogitEdits, Run, SamplingParams, TreeEngine
+from gpt2kit.kernels.isa import HAS_HALF
 from gpt2kit.kernels.sampling import sample_token
 
-KINDS = [("numba", "float32"), ("numba", "int16"), ("numba", "int8"), ("torch", "float32")]
+KINDS = [
+    ("numba", "float32", "cpu"),
+    ("numba", "int16", "cpu"),
+    ("numba", "int8", "cpu"),
+    ("torch", "float32", "cpu"),
+    pytest.param(("torch", "float32", "cuda"), marks=[pytest.mark.gpu, needs_cuda]),
+]
 VOCABULARY, WINDOW = 2500, 150
 texts = st.integers(1, WINDOW).flatmap(
     lambda n: st.lists(st.integers(0, VOCABULARY - 1), min_size=n, max_size=n)
@@ -23,8 +31,9 @@ texts = st.integers(1, WINDOW).flatmap(
 
 
 def engine_for(oracle, folder, kind):
+    engine, precision, device = kind
     oracle.save_pretrained(folder)
-    return create_engine(open_checkpoint(folder), kind[1], "cpu", kind[0])
+    return create_engine(open_checkpoint(folder), precision, device, engine)
 
 
 def whole(engine, runs):
@@ -40,6 +49,16 @@ def assert_close(engine, logits, expected):
     else:
         assert mean_kl(expected, logits) < 0.005
         assert abs(np.mean(logits - expected)) < 0.05
+
+
+def with_float16_cache(oracle):
+    """A copy that rounds its keys and values as int16's KV cache does."""
+    rounding, width = copy.deepcopy(oracle), oracle.config.n_embd
+    for block in rounding.transformer.h:
+        block.attn.c_attn.register_forward_hook(
+            lambda _, __, qkv: torch.cat([qkv[..., :width], qkv[..., width:].half().float()], -1)
+        )
+    return rounding
 
 
 def assert_same(engine, logits, expected):
@@ -163,6 +182,8 @@ def test_each_row_of_a_tree_equals_its_branch_alone_and_any_branch_can_be_kept(e
 @pytest.mark.parametrize("layer", [0, 1, 2])
 def test_hidden_states(engine, oracle, layer):
     first, second = list(range(100, 190)), [7, 8, 9]
+    if engine.precision == "int16" and HAS_HALF:
+        oracle = with_float16_cache(oracle)
     with torch.no_grad():
         expected = [oracle(torch.tensor([t]), output_hidden_states=True) for t in (first, second)]
     expected = torch.cat([expected[0].hidden_states[layer][0, -4:], expected[1].hidden_states[layer][0]])

@@ -8,11 +8,11 @@ from importlib import import_module
 import numpy as np
 import pytest
 import torch
-from fake_cuda import CUDA, MadeUpValues, needs_fake_cuda
+from fake_cuda import CUDA, MadeUpValues, needs_fake_cuda, pretend_a_card
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import gpt2kit
-from gpt2kit.training import Example, Trainer, hardware
+from gpt2kit.training import Example, Trainer
 from gpt2kit.training.layers import choose_trained
 from gpt2kit.training.settings import new_settings
 
@@ -52,7 +52,7 @@ def test_a_step_but_for_autograd_runs_on_cuda(task, precision, monkeypatch):
         for parameter in trainer.trained.values():
             parameter.grad = torch.ones_like(parameter)
 
-    monkeypatch.setattr(hardware, "gpu_has_bfloat16", lambda device: True)
+    pretend_a_card(monkeypatch)
     monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)  # for autocast
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda: True)
     monkeypatch.setattr(torch.Tensor, "backward", backward)

@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import needs_cuda
 from torch.nn import functional as F
 from transformers import GPT2LMHeadModel
 
@@ -19,7 +20,6 @@ from gpt2kit.training.sequence_packing import pack_examples
 
 CPU = torch.device("cpu")
 GPT2 = gpt2kit.GPTConfig(50257, 1024, 768, 12, 12, drop_rate=0.0)
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 shapes = st.lists(st.tuples(st.integers(1, 40), st.integers(1, 40)), min_size=1, max_size=5)
 
 

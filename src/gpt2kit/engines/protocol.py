@@ -37,6 +37,22 @@ class Run(NamedTuple):
     parents: Sequence[int] = ()
 
 
+class MultiStepRun(NamedTuple):
+    """A sequence's last token, which its cache lacks, and how to sample those after it."""
+
+    cache: KVCache
+    token: int
+    keys: Sequence[int]  # of the noise, for each token to sample
+    temperature: float  # these are as in `SamplingParams`
+    top_k: int
+    top_p: float
+    min_p: float
+
+    def placeholder(self) -> Run:
+        """A run of as many tokens as the steps will add to the cache."""
+        return Run(self.cache, [self.token] * len(self.keys), outputs=0)
+
+
 class Logits(NamedTuple):
     """One prediction. For a run with `top_k`, any superset of the best tokens, in any order."""
 
@@ -105,6 +121,16 @@ class TreeEngine(Protocol):
 
     def keep_branch(self, cache: KVCache, root: int, branch: Sequence[int]) -> None:
         """After a run with `parents`, keep only these outputs. `root` is the first output's position."""
+
+
+@runtime_checkable
+class MultiStepEngine(Protocol):
+    """What an engine adds if it can feed itself the tokens that it samples."""
+
+    max_steps: int  # that one call should take; if 1, do not call `decode`
+
+    def decode(self, runs: Sequence[MultiStepRun], vocabulary: int) -> list[list[int]]:
+        """A token for each key of each run, up to where there can be none. The cache grows by as many."""
 
 
 def check_tokens(tokens: Sequence[int], vocab_size: int) -> None:

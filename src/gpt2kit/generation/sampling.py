@@ -10,7 +10,7 @@ from functools import cache
 
 import numpy as np
 
-from gpt2kit.engines.protocol import LogitEdits, SamplingParams
+from gpt2kit.engines.protocol import KVCache, LogitEdits, MultiStepRun, SamplingParams
 from gpt2kit.generation.options import Options
 from gpt2kit.kernels.sampling import sample_token
 
@@ -43,3 +43,8 @@ class Sampler:
     def params(self, step: int, edits: LogitEdits | None = None) -> SamplingParams:
         """All that decides that token, apart from the logits."""
         return SamplingParams(self.temperature, self._top_k, self._top_p, self._min_p, self.key(step), edits)
+
+    def multi_step_run(self, cache: KVCache, token: int, steps: range) -> MultiStepRun:
+        """Has an engine sample the tokens of these steps by the same rules."""
+        keys = [self.key(step) for step in steps]
+        return MultiStepRun(cache, token, keys, self.temperature, self._top_k, self._top_p, self._min_p)

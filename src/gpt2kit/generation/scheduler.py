@@ -12,6 +12,7 @@ from gpt2kit.engines.prefix_cache import Owner, PrefixCache
 from gpt2kit.engines.protocol import Engine
 from gpt2kit.generation.beam_search import BeamSearch
 from gpt2kit.generation.choices import ChoiceSearch
+from gpt2kit.generation.multi_step import MultiStepDecoder
 from gpt2kit.generation.prefill import PromptState
 from gpt2kit.generation.request import Output, Request
 from gpt2kit.generation.search import Search, advance_searches
@@ -54,6 +55,7 @@ class Scheduler:
     ) -> None:
         self._decoder = decoder
         self._engine = decoder.engine
+        self._multi_step = MultiStepDecoder(decoder.engine)
         self._prefix_cache = prefix_cache
         self._prefill_tokens = prefill_tokens
         self._queues: dict[Request, _Queue] = {}
@@ -188,7 +190,7 @@ class Scheduler:
                 sequences.append(state)
             elif isinstance(state, Search):
                 searches.append(state)
-        if sequences:
+        if sequences and not self._multi_step.advance(sequences):
             self._decoder.advance(sequences)
         for sequence in sequences:
             sequence.publish()

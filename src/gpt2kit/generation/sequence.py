@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt2kit.engines.prefix_cache import PrefixCache
-from gpt2kit.engines.protocol import Engine, Logits, Run, SamplingParams
+from gpt2kit.engines.protocol import Engine, Logits, MultiStepRun, Run, SamplingParams
 from gpt2kit.generation.logprobs import Logprob, log_softmax
 from gpt2kit.generation.prefill import PromptState
 from gpt2kit.generation.request import Output
@@ -38,6 +38,17 @@ class SequenceState(PromptState):
     def room(self) -> int:
         """How many draft tokens could be of use, within the window and `max_new_tokens`."""
         return min(self.remaining - 1, self.window_start + self.capacity - len(self.tokens))
+
+    @property
+    def needs_host(self) -> bool:
+        """Whether the next step takes more than one token in and a sampled one out."""
+        return self.unread > 1 or self._processors is not None or self.options.logprobs is not None
+
+    def multi_step_run(self, most_steps: int) -> MultiStepRun:
+        """The run that samples the next tokens, within the window and `max_new_tokens`."""
+        first = len(self.tokens) - self._first_generated
+        steps = range(first, first + min(most_steps, self.room + 1))
+        return self._sampler.multi_step_run(self.cache, self.tokens[-1], steps)
 
     def look_up_draft(self, bigrams: NDArray | None, most: int, least_chance: float) -> DraftTree:
         """Draft tokens from the text so far, and from a `TreeEngine`'s table. Without it, one branch."""

@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import needs_transformers_5
 
+from gpt2kit.engines.pytorch import engine
 from gpt2kit.engines.pytorch.cuda_graphs import DecodeGraphs
 from gpt2kit.training import hardware
 
@@ -31,13 +32,13 @@ def benchmark(monkeypatch, capsys):
 
 @needs_transformers_5
 @pytest.mark.filterwarnings("ignore:`past_key_values`")
-def test_it_checks_every_step_and_fills_every_table(benchmark, monkeypatch):
+def test_it_checks_each_step_and_fills_every_table(benchmark, monkeypatch):
     monkeypatch.setattr(hardware, "has_bfloat16", lambda _: True)  # emulated, where the processor lacks it
-    status, rows, _ = benchmark("--precisions bfloat16")
-    checks, generation, (training,) = rows[:3], rows[3:13], rows[13:]
+    status, rows, _ = benchmark("--precisions bfloat16 --steps plain graphs")
+    checks, generation, (training,) = rows[:2], rows[2:10], rows[10:]
     assert status == 0
-    assert {row[2]: row[5] for row in checks} == dict.fromkeys(["plain", "graphs", "fused"], "passed")
-    runtimes = ["gpt2kit plain", "gpt2kit graphs", "gpt2kit fused", "transformers", "transformers compiled"]
+    assert {row[2]: row[5] for row in checks} == dict.fromkeys(["plain", "graphs"], "passed")
+    runtimes = ["gpt2kit plain", "gpt2kit graphs", "transformers", "transformers compiled"]
     assert [row[2:4] for row in generation] == [[batch, name] for batch in ("1", "64") for name in runtimes]
     assert all(all(row) for row in generation if row[3].startswith("gpt2kit"))
     assert float(training[-2]) == pytest.approx(float(training[-1]), abs=0.02)
@@ -46,7 +47,7 @@ def test_it_checks_every_step_and_fills_every_table(benchmark, monkeypatch):
 def test_a_wrong_or_broken_step_fails_the_run_and_spares_the_rest(benchmark, monkeypatch):
     forward = DecodeGraphs.forward
     monkeypatch.setattr(DecodeGraphs, "forward", lambda *arguments: forward(*arguments).clamp(-2, 2))
-    monkeypatch.setattr(DecodeGraphs, "fuse", lambda *_: 1 / 0)
+    monkeypatch.setattr(engine, "chosen_step", lambda _, step: 1 / 0 if step == "fused" else step)
     status, rows, lines = benchmark("--precisions float32 --minutes 0")
     assert status == 1
     assert {row[2]: row[5] for row in rows} == {"plain": "passed", "graphs": "FAILED"}

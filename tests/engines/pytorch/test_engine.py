@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
+from fake_cuda import pretend_a_card
 from hypothesis import given
 from hypothesis import strategies as st
 from support import oracle_logits, tiny_oracle
@@ -213,7 +214,9 @@ def test_a_card_without_bfloat16_is_refused(small, monkeypatch):
         TorchEngine(small.checkpoint, "bfloat16", "cuda:0", step="plain")
 
 
-def test_cuda_sums_in_float32_and_leaves_out_cudnn_attention_only_while_the_engine_works():
+def test_cuda_sums_in_float32_and_leaves_out_cudnn_attention_only_while_the_engine_works(monkeypatch):
+    pretend_a_card(monkeypatch)
+
     def switches():
         cuda = torch.backends.cuda
         return cuda.matmul.allow_bf16_reduced_precision_reduction, cuda.cudnn_sdp_enabled()

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from fake_cuda import CUDA, MadeUpValues, needs_fake_cuda
+from fake_cuda import CUDA, MadeUpValues, needs_fake_cuda, pretend_a_card
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from gpt2kit import LanguageModel, textbook
@@ -34,7 +34,7 @@ def fake(tiny_folder, monkeypatch):
     module = build_model(checkpoint)
     monkeypatch.setattr(torch.nn.Module, "to", move)
     monkeypatch.setattr(engine_module, "free_memory", lambda device: 2**33)
-    monkeypatch.setattr(engine_module, "gpu_has_bfloat16", lambda device: True)
+    pretend_a_card(monkeypatch)
     monkeypatch.setattr(
         cuda_graphs, "GraphRecorder", lambda device: SimpleNamespace(capture=lambda step: step)
     )

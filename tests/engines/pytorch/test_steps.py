@@ -1,22 +1,20 @@
 """Every way to run a step, on every device at hand, against transformers."""
 
-from functools import partialmethod
-
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import oracle_logits
+from support import needs_cuda, oracle_logits
 
 from gpt2kit.engines.protocol import Run
-from gpt2kit.engines.pytorch import TorchEngine, cuda_graphs, passes
+from gpt2kit.engines.pytorch import TorchEngine, passes, steps
 from gpt2kit.errors import ArgumentError
 
-CUDA = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+CUDA = [pytest.mark.gpu, needs_cuda]
 MPS = [pytest.mark.gpu, pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs Apple's GPU")]
 GPU_STEPS = [
-    *(pytest.param("cuda", step, marks=CUDA) for step in cuda_graphs.STEPS),
+    *(pytest.param("cuda", step, marks=CUDA) for step in steps.STEPS),
     pytest.param("mps", "plain", marks=MPS),
 ]
 
@@ -111,56 +109,30 @@ def test_graphs_are_reused_until_the_pool_moves(small, tapes):
     assert len(tapes) == 3
 
 
-def test_a_full_window_of_every_batch_needs_few_graphs():
+def test_a_full_window_of_every_batch_needs_few_graphs(small):
     shapes = (passes.PassShape(rows, 1, pages) for rows in range(1, 257) for pages in range(1, 33))
-    assert len(set(map(cuda_graphs.padded_shape, shapes))) == 7 * 4
-
-
-@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.15)])
-def test_the_fused_step_compiles_late_whole_and_twice_in_all(small, monkeypatch, precision, tolerance):
-    compiled = []
-
-    def backend(graph, inputs):
-        compiled.append(graph)
-        return graph.forward
-
-    torch.compiler.reset()
-    monkeypatch.setattr(
-        cuda_graphs.DecodeGraphs, "fuse", partialmethod(cuda_graphs.DecodeGraphs.fuse, backend)
-    )
-    monkeypatch.setattr(cuda_graphs, "FUSE_AFTER", 2)
-    engine = TorchEngine(small.checkpoint, precision, step="fused")
-    play(engine, small.oracle, [PROMPTS, ALONE, ALONE], tolerance)
-    assert not compiled
-    play(
-        engine,
-        small.oracle,
-        [*CONVERSATION, [(4, 0, 9, 1, 0)], [(0, 0, 8, 8, 0), (1, 0, 8, 1, 0)]],
-        tolerance,
-    )
-    assert len(compiled) == 2  # for one row and for several, whatever the layer, span or pool
+    assert len(set(map(TorchEngine(small.checkpoint).network.padded_shape, shapes))) == 7 * 4
 
 
 def test_only_cuda_reads_the_setting_and_its_default_is_plain(monkeypatch):
     cuda, cpu = torch.device("cuda"), torch.device("cpu")
-    monkeypatch.delenv(cuda_graphs.SETTING, raising=False)
-    assert cuda_graphs.chosen_step(cuda, None) == "plain"
-    monkeypatch.setenv(cuda_graphs.SETTING, "Graphs")
-    assert (cuda_graphs.chosen_step(cuda, None), cuda_graphs.chosen_step(cpu, None)) == ("graphs", "plain")
-    monkeypatch.setenv(cuda_graphs.SETTING, "1")
+    monkeypatch.delenv(steps.SETTING, raising=False)
+    assert steps.chosen_step(cuda, None) == "plain"
+    monkeypatch.setenv(steps.SETTING, "Graphs")
+    assert (steps.chosen_step(cuda, None), steps.chosen_step(cpu, None)) == ("graphs", "plain")
+    monkeypatch.setenv(steps.SETTING, "1")
     with pytest.raises(ArgumentError, match="GPT2KIT_CUDA_STEP must be one of plain, graphs, fused"):
-        cuda_graphs.chosen_step(cuda, None)
-    monkeypatch.setattr(cuda_graphs, "find_spec", lambda name: None)
+        steps.chosen_step(cuda, None)
+    monkeypatch.setattr(steps, "find_spec", lambda name: None)
     with pytest.raises(ArgumentError, match="needs Triton"):
-        cuda_graphs.chosen_step(cuda, "fused")
+        steps.chosen_step(cuda, "fused")
 
 
 @pytest.mark.parametrize(("device", "step"), GPU_STEPS)
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.15)])
-def test_a_gpu_gives_the_same_logits(small, monkeypatch, device, step, precision, tolerance):
+def test_a_gpu_gives_the_same_logits(small, device, step, precision, tolerance):
     if (device, precision) == ("cuda", "bfloat16") and torch.cuda.get_device_capability()[0] < 8:
         pytest.skip("this card has no bfloat16")
-    monkeypatch.setattr(cuda_graphs, "FUSE_AFTER", 2)
     engine = TorchEngine(small.checkpoint, precision, device, step=step)
     play(engine, small.oracle, CONVERSATION * 2, tolerance)
 

@@ -31,6 +31,7 @@ def exact_arithmetic(device: torch.device, threads: int | None) -> Iterator[None
             restore.enter_context(torch.autocast(device.type, enabled=False))
         _use_whole_float32(restore)
         if device.type == "cuda":
+            restore.enter_context(torch.cuda.device(device))  # Triton and graphs run on the current card
             restore.enter_context(attention_without_cudnn())
             name = "allow_bf16_reduced_precision_reduction"
             if getattr(torch.backends.cuda.matmul, name):

@@ -12,6 +12,7 @@ from gpt2kit.engines.protocol import (
     Floats,
     KVCache,
     Logits,
+    MultiStepRun,
     Run,
     Scores,
     check_fork,
@@ -21,29 +22,31 @@ from gpt2kit.engines.protocol import (
 )
 from gpt2kit.engines.pytorch import reductions
 from gpt2kit.engines.pytorch.arithmetic import exact_arithmetic
-from gpt2kit.engines.pytorch.cuda_graphs import DecodeGraphs, chosen_step
+from gpt2kit.engines.pytorch.cuda_graphs import DecodeGraphs
 from gpt2kit.engines.pytorch.kv_cache import ENGINE_LOCK, Indices, PagedKVCache, pages_for
 from gpt2kit.engines.pytorch.network import Network, speed_up_cpu_decoding
 from gpt2kit.engines.pytorch.passes import MAX_DECODE_ROWS, MAX_DECODE_TOKENS, plan_passes
 from gpt2kit.engines.pytorch.reductions import to_device
+from gpt2kit.engines.pytorch.steps import chosen_step
 from gpt2kit.errors import ArgumentError, CheckpointError, check_integer
 from gpt2kit.modules import build_model
 from gpt2kit.system.devices import free_memory, gpu_has_bfloat16, is_out_of_memory
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 HEAD_ROWS = 512  # predictions whose logits exist at one time
+MAX_STEPS = 16  # between two looks by the host: more would hold back a stream, and run far past a text's end
 WORKING_BYTES = 3 * 2**29  # kept back from caches: the largest pass of the largest model needs this
 
 
 class TorchEngine:
-    """An `Engine`, whose methods `engines/protocol.py` documents.
+    """An `Engine` and `MultiStepEngine`, whose methods `engines/protocol.py` documents.
 
     Args:
         checkpoint: The model.
         precision: `"float32"` or `"bfloat16"`.
         device: `"cpu"`, `"cuda"`, `"cuda:N"` or `"mps"`.
         threads: For the CPU; by default as many as torch is set to use.
-        step: How decode steps run: `"plain"`, `"graphs"` or `"fused"`. By default `GPT2KIT_CUDA_STEP` says.
+        step: How decode steps run: `"plain"`, `"graphs"` or `"fused"`. See `steps.py` for the default.
         copy: With False, float32 on the CPU reads the checkpoint's own arrays, and never writes to them.
     """
 
@@ -69,13 +72,14 @@ class TorchEngine:
             self._device = torch.device("cuda", torch.cuda.current_device())
         self.max_batch = 32 if device == "cpu" else MAX_DECODE_ROWS
         self.free_rows = 1 if device == "cpu" else MAX_DECODE_TOKENS
-        step = chosen_step(self._device, step)
+        self.step = chosen_step(self._device, step)
+        self.max_steps = MAX_STEPS if self.step == "fused" else 1
         dtype = _checked_dtype(precision, self._device)
         self._require_memory(dtype)
         with ENGINE_LOCK, self._on_device():
-            self.network = Network(build_model(checkpoint, copy=copy), dtype, self._device)
-            self.graphs = None if step == "plain" else DecodeGraphs(self.network, fuse=step == "fused")
-        if (device, precision, step) == ("cpu", "float32", "plain"):
+            self.network = _network_for(self.step)(build_model(checkpoint, copy=copy), dtype, self._device)
+            self.graphs = None if self.step == "plain" else DecodeGraphs(self.network)
+        if (device, precision, self.step) == ("cpu", "float32", "plain"):
             speed_up_cpu_decoding(self.network.model)
         self._pool = self.network.pool
         self._kept_back = min(WORKING_BYTES, free_memory(self._device) // 2)
@@ -110,6 +114,20 @@ class TorchEngine:
                 predictions = reductions.predictions(logits[:, :vocabulary], top_k[outputs])
                 found.update(zip(outputs.tolist(), predictions, strict=True))
         return [found[place] for place in range(len(found))]
+
+    def decode(self, runs: Sequence[MultiStepRun], vocabulary: int) -> list[list[int]]:
+        from gpt2kit.engines.pytorch.multi_step import decode_steps
+
+        assert self.graphs and self.max_steps > 1
+        check_integer("vocabulary", vocabulary, 1, self.config.vocab_size)
+        with self._running([run.placeholder() for run in runs]):
+            sampled = decode_steps(self.graphs, runs, vocabulary).tolist()
+        for run, tokens in zip(runs, sampled, strict=True):
+            del tokens[len(run.keys) :]
+            if -1 in tokens:
+                del tokens[tokens.index(-1) :]
+                run.cache.length -= len(run.keys) - len(tokens)
+        return sampled
 
     def score(
         self, runs: Sequence[Run], targets: Sequence[int], top: int = 0, groups: Floats | None = None
@@ -152,7 +170,7 @@ class TorchEngine:
         model = self.network.model
         is_last = layer == self.config.n_layers
         blocks = model.trf_blocks if is_last else model.trf_blocks[:layer]
-        for step in plan_passes(runs):
+        for step in plan_passes(runs, decodes_prompts=self.step == "fused"):
             if self.graphs and step.shape.time == 1 and step.shape.pages:
                 x = self.graphs.forward(step)
             else:
@@ -207,6 +225,14 @@ class TorchEngine:
                 f"{self._name} needs {needed / 1e9:.1f} GB of memory and {self.device} has "
                 f"{free / 1e9:.1f} GB free: choose a smaller model, or device 'cpu'"
             )
+
+
+def _network_for(step: str) -> type[Network]:
+    if step != "fused":
+        return Network
+    from gpt2kit.engines.pytorch.fused import FusedNetwork  # which imports Triton
+
+    return FusedNetwork
 
 
 def _checked_dtype(precision: str, device: torch.device) -> torch.dtype:

@@ -63,6 +63,7 @@ class LiveModuleEngine(TorchEngine):
     def __init__(self, module: GPTModel, checkpoint: Checkpoint, *arguments: Any) -> None:
         super().__init__(checkpoint, *arguments)
         self.free_rows = 1  # no draft tokens: to a hook, the last position must be the one being predicted
+        self.max_steps = 1  # hooks are looked for at every step
         self._module = module
         self._layers_when_loaded = list(module.modules())
         self._runs_module = False  # in the call under way

@@ -8,8 +8,11 @@ from torch.nn import functional as F
 
 from gpt2kit.engines.pytorch.attention import AttentionMetadata
 from gpt2kit.engines.pytorch.kv_cache import PAGE_SIZE, PagePool
-from gpt2kit.engines.pytorch.passes import PassShape
+from gpt2kit.engines.pytorch.passes import PassShape, power_of_two
 from gpt2kit.model import GPTModel
+
+FEWEST_ROWS = 8  # in a graph for more than one
+FEWEST_PAGES = 4
 
 
 class Network:
@@ -32,7 +35,7 @@ class Network:
     def forward(self, packed: Tensor, shape: PassShape, blocks: nn.Module) -> Tensor:
         """The residual stream after `blocks`, as [rows * time, emb_dim], from `ForwardPass.packed`."""
         rows, time, pages = shape
-        tokens, positions, slots, page_table = packed.split([rows * time] * 3 + [rows * pages])
+        tokens, positions, slots, page_table = shape.unpack(packed)
         metadata = AttentionMetadata(slots)
         if pages:
             future = torch.arange(pages * PAGE_SIZE, device=self.device) > positions.view(rows, 1, time, 1)
@@ -42,6 +45,15 @@ class Network:
         x = self.model.embed(tokens.view(rows, time), positions.view(rows, time))
         with self.model.override_attention(partial(layer.attend, metadata) for layer in self.pool.layers):
             return blocks(x).flatten(0, 1)
+
+    def padded_shape(self, shape: PassShape) -> PassShape:
+        """The shape of the CUDA graph that serves a decode step of this shape."""
+        rows = 1 if shape.rows == 1 else max(FEWEST_ROWS, power_of_two(shape.rows))
+        return PassShape(rows, 1, max(FEWEST_PAGES, power_of_two(shape.pages)))
+
+    def decode(self, packed: Tensor, shape: PassShape) -> Tensor:
+        """`forward` through every block, for a decode step of a padded shape."""
+        return self.forward(packed, shape, self.model.trf_blocks)
 
 
 def speed_up_cpu_decoding(model: nn.Module) -> None:

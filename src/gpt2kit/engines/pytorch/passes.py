@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
+from torch import Tensor
 
-from gpt2kit.engines.protocol import Run
+from gpt2kit.engines.protocol import MultiStepRun, Run
 from gpt2kit.engines.pytorch.kv_cache import PADDING_PAGE, PAGE_SIZE, Indices, PagedKVCache, pages_for
 
 MAX_DECODE_TOKENS = 8  # a run this short, after a prompt, joins the decode step: a row for each token
@@ -22,6 +23,10 @@ class PassShape(NamedTuple):
     rows: int
     time: int
     pages: int  # 0: every row starts a sequence, so nothing is read from the cache
+
+    def unpack(self, packed: Tensor) -> tuple[Tensor, ...]:
+        """The tokens, positions, slots and page table in `ForwardPass.packed`, each flat."""
+        return packed.split([self.rows * self.time] * 3 + [self.rows * self.pages])
 
 
 class ForwardPass(NamedTuple):
@@ -37,6 +42,13 @@ class ForwardPass(NamedTuple):
     @property
     def shape(self) -> PassShape:
         return PassShape(self.tokens.shape[0], self.tokens.shape[1], self.page_table.shape[1])
+
+    def at(self, step: int) -> "ForwardPass":
+        """The inputs of one column alone."""
+        column = np.s_[:, step : step + 1]
+        return self._replace(
+            tokens=self.tokens[column], positions=self.positions[column], slots=self.slots[column]
+        )
 
     def packed(self, shape: PassShape) -> Indices:
         """The inputs as one array, for one copy to the device. A larger `shape` pads rows and pages."""
@@ -59,8 +71,12 @@ def power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 
 
-def plan_passes(runs: Sequence[Run]) -> Iterator[ForwardPass]:
-    """The passes that compute `runs`, in order: decode steps, then prefills grouped by length."""
+def plan_passes(runs: Sequence[Run], decodes_prompts: bool = False) -> Iterator[ForwardPass]:
+    """The passes that compute `runs`, in order: decode steps, then prefills grouped by length.
+
+    With `decodes_prompts`, prompts too join the decode step, if all the tokens fit in one.
+    """
+    all_fit = decodes_prompts and sum(len(run.tokens) for run in runs) <= MAX_DECODE_ROWS
     decodes: list[_Row] = []
     prefills: list[_Row] = []
     done = 0
@@ -68,7 +84,7 @@ def plan_passes(runs: Sequence[Run]) -> Iterator[ForwardPass]:
         cache = cast(PagedKVCache | None, run.cache)
         row = _Row(cache, run.tokens, cache.length if cache else 0, range(done, done + run.outputs))
         done += run.outputs
-        if row.start and len(row.tokens) <= MAX_DECODE_TOKENS:
+        if (cache and all_fit) or (row.start and len(row.tokens) <= MAX_DECODE_TOKENS):
             decodes += _token_by_token(row)
         elif cache or run.outputs:
             prefills.append(row)
@@ -81,6 +97,13 @@ def plan_passes(runs: Sequence[Run]) -> Iterator[ForwardPass]:
     # Rows that start a sequence go apart, since they need not read the cache.
     yield from map(_lay_out, _similar_lengths([row for row in prefills if not row.start]))
     yield from map(_lay_out, _similar_lengths([row for row in prefills if row.start]))
+
+
+def plan_steps(runs: Sequence[MultiStepRun]) -> ForwardPass:
+    """A column for each decode step. Only the first column's tokens are real."""
+    caches = [cast(PagedKVCache, run.cache) for run in runs]
+    pairs = zip(caches, runs, strict=True)
+    return _lay_out([_Row(cache, run.placeholder().tokens, cache.length, range(0)) for cache, run in pairs])
 
 
 def _token_by_token(row: _Row) -> Iterator[_Row]:

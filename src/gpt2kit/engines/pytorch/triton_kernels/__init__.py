@@ -1,0 +1,1 @@
+"""CUDA kernels, written in Python and compiled by Triton. Importing them needs Triton."""

@@ -1,0 +1,164 @@
+"""The Triton kernels and multi-step decoding: on CUDA, or else on the CPU in Triton's interpreter."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import needs_cuda, oracle_logits, tiny_oracle
+
+from gpt2kit import Error, LanguageModel
+from gpt2kit.checkpoints import open_checkpoint
+from gpt2kit.engines import create_engine
+from gpt2kit.engines.protocol import MultiStepRun, Run, SamplingParams
+from gpt2kit.engines.pytorch import TorchEngine
+from gpt2kit.errors import ArgumentError
+from gpt2kit.kernels.sampling import sample_token
+
+pytest.importorskip("triton")
+from gpt2kit.engines.pytorch.triton_kernels import sampling
+
+INTERPRETED = pytest.mark.skipif(torch.cuda.is_available(), reason="Triton compiles for the GPU here")
+pytestmark = [
+    pytest.mark.parametrize(
+        "device",
+        [pytest.param("cpu", marks=INTERPRETED), pytest.param("cuda", marks=[pytest.mark.gpu, needs_cuda])],
+    ),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning:triton"),  # the interpreter computes masked lanes too
+]
+
+
+def fused(checkpoint, device, **options):
+    return LanguageModel(checkpoint, TorchEngine(checkpoint, device=device, step="fused"), **options)
+
+
+def sample_on(device, logits, params):
+    rules = torch.tensor([one[:4] for one in params], dtype=torch.float32, device=device)
+    keys = torch.tensor([one.key for one in params], device=device)
+    out = torch.full_like(keys, -2)
+    sampling.sample(torch.from_numpy(logits).to(device), rules, keys, out)
+    return out.tolist()
+
+
+@pytest.fixture(scope="module")
+def short(tmp_path_factory):
+    """One layer and two heads, as the interpreter is slow. Its window is a page and part of another."""
+    folder = tmp_path_factory.mktemp("short")
+    shape = {"n_embd": 16, "n_head": 2, "n_layer": 1, "n_positions": 40}
+    tiny_oracle(vocab_size=40, bos_token_id=1, eos_token_id=3, **shape).save_pretrained(folder)
+    return open_checkpoint(folder)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"n_embd": 14, "n_head": 2, "n_inner": 3, "activation_function": "relu"},
+        {"n_embd": 130, "n_head": 1, "n_inner": 75, "activation_function": "gelu"},
+        {"n_embd": 64, "n_head": 1, "layer_norm_epsilon": 0.1, "tie_word_embeddings": False},
+    ],
+)
+def test_any_shape_gives_transformers_logits(tmp_path, device, shape):
+    oracle = tiny_oracle(vocab_size=40, n_positions=300, bos_token_id=1, eos_token_id=1, **shape)
+    oracle.save_pretrained(tmp_path)
+    engine = TorchEngine(open_checkpoint(tmp_path), device=device, step="fused")
+    tokens = np.random.default_rng(0).integers(40, size=300).tolist()
+    cache, found = engine.new_cache(300), []
+    for count in (1, 3, 284, 1, 2, 9):  # alone, as rows of one step, and as a prefill
+        found += engine.logits([Run(cache, tokens[cache.length :][:count], count)])
+    np.testing.assert_allclose([row.values for row in found], oracle_logits(oracle, tokens), atol=1e-4)
+
+
+def test_a_model_without_qkv_biases(short, device):
+    config = dataclasses.replace(short.config, qkv_bias=False)
+    tensors = {name: short.tensors[name] for name in config.tensor_shapes()}
+    checkpoint = dataclasses.replace(short, config=config, tensors=tensors)
+    expected = LanguageModel(checkpoint, TorchEngine(checkpoint)).generate([5, 6], 4, ignore_eos=True)
+    assert fused(checkpoint, device).generate([5, 6], 4, ignore_eos=True) == expected
+
+
+PARAMS = st.builds(
+    SamplingParams,
+    temperature=st.sampled_from([0.0, 1e-20, 0.3, 1.0, 50.0]),
+    top_k=st.sampled_from([0, 1, 2, 7, 50, 299]),
+    top_p=st.sampled_from([1.0, 1.0, 0.93, 0.41, 1e-6]),
+    min_p=st.sampled_from([0.0, 0.0, 0.03, 1.0]),
+    key=st.integers(0, 2**32 - 1),
+    edits=st.none(),
+)
+
+
+@settings(max_examples=30)
+@given(
+    params=st.lists(PARAMS, min_size=1, max_size=3),
+    vocabulary=st.sampled_from([300, 50257]),
+    has_ties=st.booleans(),
+    seed=st.integers(0, 999),
+)
+def test_the_device_samples_the_token_that_the_host_does(device, params, vocabulary, has_ties, seed):
+    logits = np.random.default_rng(seed).normal(-100, 3, (len(params), vocabulary)).astype(np.float32)
+    logits = logits.round() if has_ties else logits
+    logits[:, seed % 7 :: 7] = -np.inf
+    assert sample_on(device, logits, params) == list(map(sample_token, params, logits))
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_logits_that_are_not_numbers_give_no_token(device, temperature):
+    logits = np.zeros((4, 300), np.float32)
+    logits[0] = np.nan
+    logits[1] = -np.inf
+    logits[2, 7] = np.inf
+    logits[3, 7] = 99
+    assert sample_on(device, logits, [SamplingParams(temperature, 5, 0.9, 0, 1)] * 4) == [-1, -1, -1, 7]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"ignore_eos": True},
+        {"temperature": 1.0, "top_k": 9, "top_p": 0.9, "min_p": 0.01},
+        {"temperature": 2.0, "ignore_eos": True},
+    ],
+)
+def test_multi_step_texts_are_the_cpu_engines(short, device, options):
+    """The prompts end, or restart their windows, at different steps."""
+    prompts = [[5], list(range(4, 34)), [*range(4, 36), 9, 9, 9]]
+    expected = LanguageModel(short, create_engine(short, device="cpu")).generate(
+        prompts, 19, seed=2, **options
+    )
+    assert fused(short, device).generate(prompts, 19, seed=2, **options) == expected
+
+
+def test_the_host_looks_once_in_many_steps_unless_it_is_needed(short, device, monkeypatch):
+    lm, calls = fused(short, device, draft=False), []
+    decode = lm.engine.decode
+    monkeypatch.setattr(lm.engine, "decode", lambda runs, size: calls.append(runs) or decode(runs, size))
+    lm.generate([5, 6], 20, ignore_eos=True)
+    assert [len(run.keys) for (run,) in calls] == [16, 3]
+
+    on_cpu = LanguageModel(short, create_engine(short, device="cpu"))
+    for options in ({"repetition_penalty": 2.0}, {"logprobs": 1}):
+        assert lm.generate([5, 6], 3, **options).tokens == on_cpu.generate([5, 6], 3, **options).tokens
+    assert len(calls) == 2
+
+
+def test_a_model_that_breaks_midway_fails_as_on_the_cpu(short, device):
+    positions = short.tensors["pos_emb.weight"].copy()
+    positions[4] = np.nan
+    broken = dataclasses.replace(short, tensors={**short.tensors, "pos_emb.weight": positions})
+    engine = TorchEngine(broken, device=device, step="fused")
+    cache = engine.new_cache(40)
+    (tokens,) = engine.decode([MultiStepRun(cache, 5, range(7), 0.0, 0, 1.0, 0.0)], 40)
+    assert len(tokens) == cache.length == 4
+    with pytest.raises(Error, match="NaN or infinite"):
+        LanguageModel(broken, engine).generate([5, 6], 6, ignore_eos=True)
+
+
+def test_steps_past_the_window_or_vocabulary_are_refused(short, device):
+    engine = TorchEngine(short, device=device, step="fused")
+    run = MultiStepRun(engine.new_cache(40), 5, range(3), 0.0, 0, 1.0, 0.0)
+    for bad, vocabulary in ((run._replace(keys=range(41)), 40), (run._replace(token=40), 40), (run, 41)):
+        with pytest.raises(ArgumentError):
+            engine.decode([bad], vocabulary)
+    assert run.cache.length == 0
