@@ -73,7 +73,7 @@ def their_pass(model: Any, shape: Shape, tokens: np.ndarray) -> Work:
 
     def work() -> None:
         model(new, past_key_values=cache)
-        cache.crop(CACHED_TOKENS)
+        cache.crop(-1)
 
     return work
 
