@@ -16,6 +16,7 @@ import numpy as np
 import torch
 import transformers
 
+from benchmarks.gpu import quieten_transformers
 from benchmarks.random_weights import random_checkpoint
 from gpt2kit.checkpoints import open_checkpoint
 from gpt2kit.checkpoints.formats import huggingface
@@ -97,6 +98,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2, 4, 8, 16])
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
+    quieten_transformers()
     counts = [count for count in arguments.threads if count <= usable_cores()]
     checkpoint = random_checkpoint(arguments.size, torch.device("cpu"))
     tokens = np.random.default_rng(0).integers(checkpoint.config.vocab_size, size=512)
@@ -122,7 +124,7 @@ def main() -> None:
             ]
             for name in dict.fromkeys(name for name, _ in runtimes):
                 medians = [statistics.median(times[name, count] for times in rounds) for count in counts]
-                print(f"| {title} | {name} |", *(f"{median:.3g} |" for median in medians), flush=True)
+                print(f"| {title} | {name} |", *(f"{median:,.2f} |" for median in medians), flush=True)
 
 
 if __name__ == "__main__":
