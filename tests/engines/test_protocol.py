@@ -1,6 +1,5 @@
 """What every engine must do, against transformers."""
 
-import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,7 +13,6 @@ import gpt2kit
 from gpt2kit.checkpoints import open_checkpoint
 from gpt2kit.engines import create_engine
 from gpt2kit.engines.protocol import LogitEdits, Run, SamplingParams, TreeEngine
-from gpt2kit.kernels.isa import HAS_HALF
 from gpt2kit.kernels.sampling import sample_token
 
 KINDS = [
@@ -49,16 +47,6 @@ def assert_close(engine, logits, expected):
     else:
         assert mean_kl(expected, logits) < 0.005
         assert abs(np.mean(logits - expected)) < 0.05
-
-
-def with_float16_cache(oracle):
-    """A copy that rounds its keys and values as int16's KV cache does."""
-    rounding, width = copy.deepcopy(oracle), oracle.config.n_embd
-    for block in rounding.transformer.h:
-        block.attn.c_attn.register_forward_hook(
-            lambda _, __, qkv: torch.cat([qkv[..., :width], qkv[..., width:].half().float()], -1)
-        )
-    return rounding
 
 
 def assert_same(engine, logits, expected):
@@ -182,8 +170,6 @@ def test_each_row_of_a_tree_equals_its_branch_alone_and_any_branch_can_be_kept(e
 @pytest.mark.parametrize("layer", [0, 1, 2])
 def test_hidden_states(engine, oracle, layer):
     first, second = list(range(100, 190)), [7, 8, 9]
-    if engine.precision == "int16" and HAS_HALF:
-        oracle = with_float16_cache(oracle)
     with torch.no_grad():
         expected = [oracle(torch.tensor([t]), output_hidden_states=True) for t in (first, second)]
     expected = torch.cat([expected[0].hidden_states[layer][0, -4:], expected[1].hidden_states[layer][0]])

@@ -70,7 +70,6 @@ class Transformer:
         self._weights = weights
         self._held: dict[str, NDArray] = {}  # keeps alive the weights that programs point to
         self._format = format
-        self._cache_format = cache_format
         width = config.emb_dim
         self.x = Buffer(max_rows, width)  # the residual stream
         self._qkv = Buffer(max_rows, 3 * width)
@@ -93,14 +92,14 @@ class Transformer:
         self.sampled = np.zeros(HEAD_ROWS, np.int32)
         self.bigrams = bigrams.empty_table(config.vocab_size)
 
-        self.body = Program(self._body(config.n_layers), self.current)
+        self.body = Program(self._body(config.n_layers, cache_format), self.current)
         self.head = list(self._linear(HEAD, self.x, self.logits, linear.STORE))
         self.predict = Program([*self.head, self._predict(_NO_WEIGHTS)], self.current)
         self.predict_with_int4 = Program(self._int4_head(), self.current) if format == INT8 else None
 
     def hidden_states(self, layer: int) -> Program:
         """A program that leaves the outputs' states after `layer` blocks at the front of `x`."""
-        operations = list(self._body(layer))
+        operations = list(self._body(layer, FLOAT32))  # keys and values are not kept, so need no rounding
         if layer == self._config.n_layers:
             gain, shift = map(self._address, FINAL_NORM)
             out = Activations(FLOAT32, self.x.rows, scales=0, sums=0, offsets=0)
@@ -108,7 +107,7 @@ class Transformer:
             operations.append(Operation(norm, outputs_only=True))
         return Program(operations, self.current)
 
-    def _body(self, n_layers: int) -> Iterator[Operation]:
+    def _body(self, n_layers: int, cache_format: int) -> Iterator[Operation]:
         config = self._config
         x = self.x
         tables = self._address("tok_emb.weight"), self._address("pos_emb.weight")
@@ -125,7 +124,7 @@ class Transformer:
                 heads=config.n_heads,
                 head_dim=config.head_dim,
                 layer=layer,
-                format=self._cache_format,
+                format=cache_format,
                 outputs_only=is_last,
                 out=self._attended.rows,
             )
