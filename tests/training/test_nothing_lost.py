@@ -114,13 +114,14 @@ def test_resume_from_the_folder_as_it_was_around_every_change_to_it(train, tmp_p
 def test_a_real_kill_and_a_second_run_in_the_same_folder(train, base, files, tmp_path):
     import psutil
 
+    def is_past_step_two():  # not from run.json, which Windows will not open while it is being replaced
+        return any(int(state.stem.removeprefix("step-")) > 2 for state in out.glob("run/step-*"))
+
     out = tmp_path / "out"
     arguments = command("text", files["text"], out, base, "--max-steps", 40, "--save-every", 0)
     with subprocess.Popen([sys.executable, *arguments], stderr=subprocess.DEVNULL) as process:
         try:
-            while process.poll() is None and not (
-                (out / "run" / "run.json").exists() and saved_step(out) > 1
-            ):
+            while process.poll() is None and not is_past_step_two():
                 time.sleep(0.01)
             psutil.Process(process.pid).suspend()
             with pytest.raises(gpt2kit.Error, match="another run is using"):

@@ -10,7 +10,7 @@ from gpt2kit.checkpoints.formats.transformers_config import describes_gpt2
 from gpt2kit.checkpoints.sources import LocalFolder
 from gpt2kit.checkpoints.tokenizer_files import tokenizer_folder
 from gpt2kit.errors import ArgumentError, CheckpointError
-from gpt2kit.system.atomic import flush_to_disk, staging_folder
+from gpt2kit.system.atomic import flush_to_disk, rename, staging_folder
 
 # These would be overwritten, or else read as part of the new model.
 _SIDE_FILES = (
@@ -52,7 +52,7 @@ def save_model(checkpoint: Checkpoint, folder: Path) -> None:
         weights, *side_files = new_files
         same_names = [file.name for file in old_files] == [file.name for file in new_files]
         if same_names and all(file.read_bytes() == (folder / file.name).read_bytes() for file in side_files):
-            weights.replace(folder / weights.name)
+            rename(weights, folder / weights.name)
             return
         # The old weights go first and the new ones come last.
         moves = [(file, staging / file.name) for file in old_files]
@@ -79,9 +79,9 @@ def _move_all_or_none(moves: list[tuple[Path, Path]]) -> None:
     done = []
     try:
         for source, destination in moves:
-            source.replace(destination)
+            rename(source, destination)
             done.append((source, destination))
     except BaseException:
         for source, destination in reversed(done):
-            destination.replace(source)
+            rename(destination, source)
         raise

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -9,6 +11,8 @@ from pathlib import Path
 from gpt2kit.errors import ArgumentError
 
 _STAGING = ".gpt2kit-{}.partial"
+_RENAME_RETRIES = 40 if sys.platform == "win32" else 0
+_RETRY_SECONDS = 0.05
 
 
 def check_destination(destination: str | os.PathLike[str], overwrite: bool = False) -> Path:
@@ -39,11 +43,11 @@ def atomic_path(destination: str | os.PathLike[str], overwrite: bool = False) ->
             raise ArgumentError(f"{destination} is a folder: name a file to write")
         try:
             if path.exists() and (path.is_dir() or new.is_dir()):
-                path.rename(old)  # only a file can replace a file in one step
+                rename(path, old)  # only a file can replace a file in one step
             commit(new, path)
         finally:
             if old.exists() and not path.exists():
-                old.rename(path)
+                rename(old, path)
 
 
 @contextmanager
@@ -79,7 +83,17 @@ def remove_abandoned(parent: Path) -> None:
 def commit(staged: Path, destination: Path) -> None:
     """Rename the file or folder `staged` to `destination`, once its bytes are on the disk."""
     flush_to_disk(staged)
-    staged.replace(destination)
+    rename(staged, destination)
+
+
+def rename(source: Path, destination: Path) -> None:
+    """`source.replace(destination)`. Windows refuses while a virus scanner, say, has either open: so wait."""
+    for _ in range(_RENAME_RETRIES):
+        with suppress(PermissionError):
+            source.replace(destination)
+            return
+        time.sleep(_RETRY_SECONDS)
+    source.replace(destination)
 
 
 def flush_to_disk(path: Path) -> None:
