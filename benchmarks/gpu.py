@@ -1,7 +1,7 @@
 """Checks the PyTorch engine against the CPU engine, then times it and training beside transformers.
 
     python -m benchmarks.gpu
-    python -m benchmarks.gpu --device cpu --sizes tiny --backend eager --steps plain  # tries the script
+    python -m benchmarks.gpu --device cpu --sizes tiny --backend eager     # tries the script itself
 
 Weights are random, so nothing is downloaded. The exit status is 1 if a check fails or anything breaks.
 """
@@ -210,7 +210,7 @@ class Benchmark:
     ) -> dict[str, TorchEngine]:
         """The steps that give the CPU engine's answers. No other is timed."""
         engines = {}
-        for step in self.arguments.steps:
+        for step in self.arguments.steps or (STEPS if self.device.type == "cuda" else ["plain"]):
             with self.attempt(f"{checkpoint.name} in {precision}, {step} step"):
                 start = perf_counter()
                 engine = TorchEngine(checkpoint, precision, str(self.device), step=step)
@@ -323,7 +323,7 @@ def main() -> int:
         help="only the first is also compiled, batched and trained",
     )
     parser.add_argument("--precisions", nargs="+", choices=precisions, default=precisions)
-    parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS, help="only CUDA has all three")
+    parser.add_argument("--steps", nargs="+", choices=STEPS, help="default: all on CUDA, and plain elsewhere")
     parser.add_argument("--tokens", type=int, default=64, help="new tokens a sequence")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--backend", default="inductor", help="torch.compile's, for transformers")

@@ -48,7 +48,7 @@ def test_a_wrong_or_broken_step_fails_the_run_and_spares_the_rest(benchmark, mon
     forward = DecodeGraphs.forward
     monkeypatch.setattr(DecodeGraphs, "forward", lambda *arguments: forward(*arguments).clamp(-2, 2))
     monkeypatch.setattr(engine, "chosen_step", lambda _, step: 1 / 0 if step == "fused" else step)
-    status, rows, lines = benchmark("--precisions float32 --minutes 0")
+    status, rows, lines = benchmark("--precisions float32 --minutes 0 --steps plain graphs fused")
     assert status == 1
     assert {row[2]: row[5] for row in rows} == {"plain": "passed", "graphs": "FAILED"}
     assert "FAILED: tiny in float32, fused step: ZeroDivisionError: division by zero" in lines
