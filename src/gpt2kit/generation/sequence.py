@@ -40,14 +40,18 @@ class SequenceState(PromptState):
         return min(self.remaining - 1, self.window_start + self.capacity - len(self.tokens))
 
     @property
+    def _n_generated(self) -> int:
+        """How many of `tokens` are generated, counting those that the prompt says it ends with."""
+        return len(self.tokens) - self._first_generated
+
+    @property
     def needs_host(self) -> bool:
         """Whether the next step takes more than one token in and a sampled one out."""
         return self.unread > 1 or self._processors is not None or self.options.logprobs is not None
 
     def multi_step_run(self, most_steps: int) -> MultiStepRun:
         """The run that samples the next tokens, within the window and `max_new_tokens`."""
-        first = len(self.tokens) - self._first_generated
-        steps = range(first, first + min(most_steps, self.room + 1))
+        steps = range(self._n_generated, self._n_generated + min(most_steps, self.room + 1))
         return self._sampler.multi_step_run(self.cache, self.tokens[-1], steps)
 
     def look_up_draft(self, bigrams: NDArray | None, most: int, least_chance: float) -> DraftTree:
@@ -55,8 +59,7 @@ class SequenceState(PromptState):
         limits = TreeLimits(self.request.vocabulary, min(most, self.room), least_chance, bigrams is not None)
         if limits.tokens <= 0:
             return NO_DRAFT
-        step = len(self.tokens) - self._first_generated
-        keys = [self._sampler.key(step + depth) for depth in range(limits.tokens)]
+        keys = [self._sampler.key(self._n_generated + depth) for depth in range(limits.tokens)]
         return draft_tree(self.tokens, keys, self._sampler.temperature, bigrams, limits)
 
     def verify(self, draft: DraftTree) -> Run:
@@ -117,7 +120,7 @@ class SequenceState(PromptState):
 
     def _params(self, path: tuple[int, ...]) -> SamplingParams:
         """What decides the token after these draft tokens."""
-        step = len(self.tokens) + len(path) - self._first_generated
+        step = self._n_generated + len(path)
         if self._processors is None:
             return self._sampler.params(step)
         tokens = np.frombuffer(self.tokens + array("i", path), np.int32)
@@ -125,9 +128,8 @@ class SequenceState(PromptState):
 
     def _is_every_token_banned(self) -> bool:
         scores = np.zeros(self.request.vocabulary, np.float32)
-        n_generated = len(self.tokens) - self._first_generated
         return bool(
-            np.isneginf(self.request.processors.apply(scores, np.array(self.tokens), n_generated)).all()
+            np.isneginf(self.request.processors.apply(scores, np.array(self.tokens), self._n_generated)).all()
         )
 
     def _move_window(self) -> bool:
