@@ -1,6 +1,6 @@
 """Multi-step decoding: a GPU samples several tokens of each sequence before the host looks at any.
 
-Its step is shorter than the host's own work on a batch. Tokens past the end of a text are thrown away.
+Its step can be shorter than the host's own work on a batch. Tokens past a text's end are thrown away.
 """
 
 from gpt2kit.engines.protocol import Engine, MultiStepEngine

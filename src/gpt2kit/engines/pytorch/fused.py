@@ -1,7 +1,7 @@
 """The decode step in few kernels. Read `FusedNetwork.decode` beside `model.py`.
 
 Even replayed from a CUDA graph, a kernel takes some microseconds however little it does, and
-`GPTModel`'s own operations make about twenty of them for each block. Here a block is six.
+`GPTModel`'s own operations make about twenty of them for each block. For a row or two, a block here is six.
 """
 
 from typing import Any
@@ -15,7 +15,7 @@ from gpt2kit.engines.pytorch.triton_kernels.matvec import matvec
 from gpt2kit.engines.pytorch.triton_kernels.paged_attention import paged_attention
 from gpt2kit.model import ACTIVATIONS, GPTModel, LayerNorm, MultiHeadAttention
 
-MATVEC_ROWS = 2  # for more rows, cuBLAS's matrix product is faster
+MATVEC_ROWS = 2  # more rows go to cuBLAS's matrix product. The best number has not been measured
 
 
 class FusedNetwork(Network):

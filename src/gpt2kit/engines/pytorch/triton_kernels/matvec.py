@@ -2,7 +2,7 @@
 
     out[outputs] (+)= activation(weight[outputs, inputs] @ norm(x[inputs]) + bias)
 
-It reads each weight once and keeps no sums in memory, so it runs at the speed of the card's memory.
+Each row reads each weight once, and no partial sum goes through memory.
 """
 
 import triton
