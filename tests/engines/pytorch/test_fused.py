@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import needs_cuda, oracle_logits, tiny_oracle
 
@@ -128,6 +128,23 @@ def test_multi_step_texts_are_the_cpu_engines(short, device, options):
         prompts, 19, seed=2, **options
     )
     assert fused(short, device).generate(prompts, 19, seed=2, **options) == expected
+
+
+PROMPT = st.lists(st.sampled_from([4, 5, 6]), max_size=3) | st.integers(30, 40).map(lambda n: [7] * n)
+OPTIONS = st.fixed_dictionaries(
+    {"max_new_tokens": st.integers(1, 5), "ignore_eos": st.booleans()},
+    optional={"seed": st.integers(0, 9), "top_k": st.just(5), "repetition_penalty": st.just(1.5)},
+).map(lambda options: {"seed": 0, **options} if "top_k" in options else options)
+
+
+@settings(max_examples=15)
+@given(calls=st.lists(st.tuples(st.lists(PROMPT, min_size=1, max_size=3), OPTIONS), min_size=1, max_size=2))
+@example(calls=[([[5]], {"max_new_tokens": 5}), ([[], [6]], {"max_new_tokens": 5})])  # nothing is cached yet
+def test_any_calls_give_the_cpu_engines_texts(short, device, calls):
+    lm = fused(short, device)
+    on_cpu = LanguageModel(short, create_engine(short, device="cpu"))
+    for prompts, options in calls:
+        assert lm.generate(prompts, **options) == on_cpu.generate(prompts, **options)
 
 
 def test_the_host_looks_once_in_many_steps_unless_it_is_needed(short, device, monkeypatch):

@@ -38,10 +38,6 @@ class LayerCache:
 
         keys = _read(self.keys, metadata, len(queries))  # [rows, heads, span, head_dim]
         values = _read(self.values, metadata, len(queries))
-        if torch.compiler.is_compiling() and metadata.mask is not None:
-            # A decode step as sums, which the compiler fuses with the look-ups: the cache is read in place.
-            scores = (queries.float() * keys).sum(-1) * queries.shape[-1] ** -0.5 + metadata.mask[:, :, 0]
-            return (scores.softmax(-1)[..., None] * values).sum(2, keepdim=True).to(queries.dtype)
         return F.scaled_dot_product_attention(queries, keys, values, attn_mask=metadata.mask)
 
 

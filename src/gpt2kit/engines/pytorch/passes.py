@@ -22,7 +22,7 @@ FREE_PADDING = 128  # tokens of padding that cost less than another pass
 class PassShape(NamedTuple):
     rows: int
     time: int
-    pages: int  # 0: every row starts a sequence, so nothing is read from the cache
+    pages: int  # 0: a prefill in which every row starts a sequence, so nothing is read from the cache
 
     def unpack(self, packed: Tensor) -> tuple[Tensor, ...]:
         """The tokens, positions, slots and page table in `ForwardPass.packed`, each flat."""
@@ -94,8 +94,10 @@ def plan_passes(runs: Sequence[Run], decodes_prompts: bool = False) -> Iterator[
         size = max(1, min(MAX_DECODE_ROWS, MAX_CACHED_TOKENS // span))
         for first in range(0, len(decodes), size):
             yield _lay_out(decodes[first : first + size])
-    # Rows that start a sequence go apart, since they need not read the cache.
-    yield from map(_lay_out, _similar_lengths([row for row in prefills if not row.start]))
+    # Prefills that start a sequence go apart, since they need not read the cache.
+    for group in _similar_lengths([row for row in prefills if not row.start]):
+        prefill = _lay_out(group)
+        yield prefill._replace(page_table=prefill.page_table[:, :0])
     yield from map(_lay_out, _similar_lengths([row for row in prefills if row.start]))
 
 
@@ -154,4 +156,4 @@ def _lay_out(rows: list[_Row]) -> ForwardPass:
     first_wanted = counts - [len(row.outputs) for row in rows]
     wanted = np.flatnonzero(is_real & (offsets >= first_wanted[:, None]))
     outputs = np.array([place for row in rows for place in row.outputs], np.int64)
-    return ForwardPass(tokens, positions, slots, table if starts.any() else table[:, :0], wanted, outputs)
+    return ForwardPass(tokens, positions, slots, table, wanted, outputs)
