@@ -1,14 +1,17 @@
 """Every way to run a step, on every device at hand, against transformers."""
 
+from unittest.mock import MagicMock
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import needs_cuda, oracle_logits
+from support import needs_cuda, oracle_logits, tiny_oracle
 
+from gpt2kit.checkpoints import open_checkpoint
 from gpt2kit.engines.protocol import Run
-from gpt2kit.engines.pytorch import TorchEngine, passes, steps
+from gpt2kit.engines.pytorch import TorchEngine, cuda_graphs, passes, steps
 from gpt2kit.errors import ArgumentError
 
 CUDA = [pytest.mark.gpu, needs_cuda]
@@ -107,6 +110,51 @@ def test_graphs_are_reused_until_the_pool_moves(small, tapes):
     engine.logits([Run(other, text, 0) for other in others])
     go_on(150)
     assert len(tapes) == 3
+
+
+def test_a_graph_keeps_no_cublas_workspace_but_its_own(monkeypatch):
+    """A model of torch's rule: a stream's first product takes a workspace, which later ones use."""
+    graphs, capturing, workspace, used = [], [], [], []
+
+    class Graph:
+        def capture_begin(self, pool, capture_error_mode):
+            graphs.append(self)
+            capturing.append(self)
+
+        def capture_end(self):
+            capturing.clear()
+
+    def product():
+        workspace[:] = workspace or capturing or ["outside any graph"]
+        used.extend(workspace)
+
+    monkeypatch.setattr(torch, "cuda", MagicMock(CUDAGraph=Graph))
+    monkeypatch.setattr(cuda_graphs, "_capture_stream", MagicMock())
+    monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", workspace.clear, raising=False)
+    for _ in range(2):
+        cuda_graphs.GraphRecorder(torch.device("cuda")).capture(product)
+    assert used == ["outside any graph", graphs[0], "outside any graph", graphs[1]]
+
+
+@pytest.mark.gpu
+@needs_cuda
+@pytest.mark.parametrize("step", ["graphs", "fused"])
+def test_a_graph_outlives_what_torch_compile_and_other_models_free(tmp_path, step):
+    tiny_oracle(vocab_size=211, n_embd=768, n_head=12).save_pretrained(tmp_path)  # cuBLAS splits such sums
+    engine, other = (TorchEngine(open_checkpoint(tmp_path), device="cuda", step=step) for _ in range(2))
+
+    def decode_a_batch(engine):
+        caches = [engine.new_cache(2) for _ in range(64)]
+        for _ in range(2):
+            rows = engine.logits([Run(cache, [token]) for token, cache in enumerate(caches)])
+        return [row.values for row in rows]
+
+    expected = decode_a_batch(engine)
+    decode_a_batch(other)
+    del other
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    np.testing.assert_allclose(decode_a_batch(engine), expected, atol=1e-5)
 
 
 def test_a_full_window_of_every_batch_needs_few_graphs(small):

@@ -4,7 +4,8 @@ A graph replays fixed kernels on fixed addresses. So a step is padded to one of 
 inputs are copied into that shape's buffer, and all graphs are dropped when the pool of pages moves.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 
 import torch
@@ -18,8 +19,22 @@ Replay = Callable[[], Tensor]
 
 @cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for good, because cuBLAS keeps a workspace for every stream that it has met."""
+    """One for good, because torch reuses freed memory only on the stream that took it."""
     return torch.cuda.Stream(device)
+
+
+@contextmanager
+def _own_cublas_workspace() -> Iterator[None]:
+    """Has cuBLAS take its workspace from the memory of the graph being captured, as `torch.compile` does.
+
+    Otherwise the graph would hold the address of the stream's workspace. torch frees that one whenever
+    `torch.compile` records a graph, or another graph of the stream is dropped. It has no public way to ask.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()  # or another model's graph could come to use it
 
 
 class GraphRecorder:
@@ -39,12 +54,13 @@ class GraphRecorder:
         self.stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self.stream):
             step()  # libraries set themselves up, and Triton compiles, outside the capture
-            # Not `torch.cuda.graph`, which first collects garbage and empties torch's cache of memory.
-            graph.capture_begin(self.memory, capture_error_mode="thread_local")
-            try:
-                result = step()
-            finally:
-                graph.capture_end()
+            with _own_cublas_workspace():
+                # Not `torch.cuda.graph`, which first collects garbage and empties torch's cache of memory.
+                graph.capture_begin(self.memory, capture_error_mode="thread_local")
+                try:
+                    result = step()
+                finally:
+                    graph.capture_end()
         torch.cuda.current_stream().wait_stream(self.stream)
 
         def replay() -> Tensor:
