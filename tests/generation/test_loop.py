@@ -319,15 +319,20 @@ def test_a_bad_prompt_is_refused(lm, prompt):
             call(prompt)
 
 
-def test_a_model_too_big_for_the_memory_or_damaged_is_refused(tiny_folder, monkeypatch):
+@pytest.mark.parametrize("engine", ["numba", "torch"])
+def test_a_damaged_model_is_refused(tiny_folder, engine):
     model = gpt2kit.GPTModel.from_pretrained(tiny_folder)
-    model.final_norm.scale.data[3] = float("nan")
-    with pytest.raises(gpt2kit.Error, match="NaN"):
-        gpt2kit.load(model)
+    for value in (float("nan"), float("-inf")):
+        model.final_norm.scale.data[3] = value
+        with pytest.raises(gpt2kit.Error, match=r"NaN or infinite weights \(in final_norm.scale\)"):
+            gpt2kit.load(model, engine=engine)
     model.final_norm.scale.data[:] = 3e38  # finite, but the logits overflow
     for options in ({}, {"top_p": 0.9}):
         with pytest.raises(gpt2kit.Error, match="logits are NaN or infinite"):
-            gpt2kit.load(model, tokenizer=tiny_folder).generate("Hello", 2, **options)
+            gpt2kit.load(model, engine=engine, tokenizer=tiny_folder).generate("Hello", 2, **options)
+
+
+def test_a_model_too_big_for_the_memory_is_refused(tiny_folder, monkeypatch):
     monkeypatch.setattr("gpt2kit.system.memory.available_memory", lambda: 1000)
     with pytest.raises(gpt2kit.Error, match="GB of memory"):
         gpt2kit.load(tiny_folder)

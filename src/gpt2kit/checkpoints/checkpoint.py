@@ -5,10 +5,13 @@ from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from gpt2kit.checkpoints.special_tokens import fit_to_model, stated_ids
 from gpt2kit.checkpoints.tensors import Floats, LazyTensors
 from gpt2kit.checkpoints.tokenizer_files.tokenizer_folder import NoTokenizerError
 from gpt2kit.config import GPTConfig
+from gpt2kit.errors import CheckpointError
 from gpt2kit.system.locks import fork_safe_cached_property
 from gpt2kit.tokenizer import NO_TOKEN, Tokenizer
 
@@ -87,6 +90,18 @@ class Checkpoint:
     def fingerprint(self) -> str | None:
         """A hash that changes whenever `tensors` may have. None if they are not read from files."""
         return self.tensors.fingerprint if isinstance(self.tensors, LazyTensors) else None
+
+    @property
+    def finite_tensors(self) -> Mapping[str, Floats]:
+        """`tensors`, as an engine reads them: one that holds NaN or infinity raises CheckpointError."""
+        shapes = self.config.tensor_shapes()
+        return LazyTensors({name: partial(self._read_finite, name) for name in shapes}, shapes)
+
+    def _read_finite(self, name: str) -> Floats:
+        tensor = self.tensors[name]
+        if not np.isfinite([tensor.min(), tensor.max()]).all():
+            raise CheckpointError(f"{self.name} has NaN or infinite weights (in {name}): use another copy")
+        return tensor
 
 
 def _itself(tokenizer: Tokenizer) -> Tokenizer:  # a lambda would keep a model from being pickled

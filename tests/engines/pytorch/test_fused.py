@@ -161,15 +161,13 @@ def test_the_host_looks_once_in_many_steps_unless_it_is_needed(short, device, mo
 
 
 def test_a_model_that_breaks_midway_fails_as_on_the_cpu(short, device):
-    positions = short.tensors["pos_emb.weight"].copy()
-    positions[4] = np.nan
-    broken = dataclasses.replace(short, tensors={**short.tensors, "pos_emb.weight": positions})
-    engine = TorchEngine(broken, device=device, step="fused")
+    engine = TorchEngine(short, device=device, step="fused")
+    engine.network.model.pos_emb.weight[4] = torch.nan
     cache = engine.new_cache(40)
     (tokens,) = engine.decode([MultiStepRun(cache, 5, range(7), 0.0, 0, 1.0, 0.0)], 40)
     assert len(tokens) == cache.length == 4
     with pytest.raises(Error, match="NaN or infinite"):
-        LanguageModel(broken, engine).generate([5, 6], 6, ignore_eos=True)
+        LanguageModel(short, engine).generate([5, 6], 6, ignore_eos=True)
 
 
 def test_steps_past_the_window_or_vocabulary_are_refused(short, device):

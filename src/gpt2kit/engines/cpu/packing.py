@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 from gpt2kit.checkpoints import Checkpoint
 from gpt2kit.engines.protocol import Floats
-from gpt2kit.errors import CheckpointError
 from gpt2kit.kernels.isa import PANEL
 from gpt2kit.kernels.records import padded
 from gpt2kit.system.memory import aligned_zeros
@@ -30,14 +29,8 @@ def pack_float32(checkpoint: Checkpoint, threads: int) -> NamedArrays:
 
     with ThreadPoolExecutor(threads) as pool:  # NumPy copies without the interpreter's lock
         for name, array in _unpadded(checkpoint):
-            if not np.isfinite([array.min(), array.max()]).all():
-                raise CheckpointError(
-                    f"{checkpoint.name} has NaN or infinite weights (in {name}): use another copy"
-                )
-            yield (
-                name,
-                _in_panels(array, pool.map, threads) if name.endswith(".weights") else padded_rows(array),
-            )
+            is_matrix = name.endswith(".weights")
+            yield name, _in_panels(array, pool.map, threads) if is_matrix else padded_rows(array)
 
 
 def padded_rows(array: NDArray) -> Floats:
@@ -63,7 +56,7 @@ def _in_panels(matrix: Floats, parallel_map: Callable[..., Iterator], threads: i
 
 
 def _unpadded(checkpoint: Checkpoint) -> NamedArrays:
-    tensors = checkpoint.tensors
+    tensors = checkpoint.finite_tensors
     config = checkpoint.config
 
     def linear(name: str, norm: str | None, *parts: str) -> NamedArrays:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -77,7 +78,8 @@ class TorchEngine:
         dtype = _checked_dtype(precision, self._device)
         self._require_memory(dtype)
         with ENGINE_LOCK, self._on_device():
-            self.network = _network_for(self.step)(build_model(checkpoint, copy=copy), dtype, self._device)
+            model = build_model(replace(checkpoint, tensors=checkpoint.finite_tensors), copy=copy)
+            self.network = _network_for(self.step)(model, dtype, self._device)
             self.graphs = None if self.step == "plain" else DecodeGraphs(self.network)
         if (device, precision, self.step) == ("cpu", "float32", "plain"):
             speed_up_cpu_decoding(self.network.model)
