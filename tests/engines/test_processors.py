@@ -5,7 +5,7 @@ import sys
 
 import pytest
 from llvmlite import binding
-from support import run_python
+from support import run_python, save_tiny_model
 
 from gpt2kit.kernels.isa import FEATURES, IS_X86
 
@@ -124,9 +124,10 @@ def test_a_forked_child_generates_and_torch_is_never_imported(tiny_folder):
     run_python("-c", GENERATE_AFTER_FORK, tiny_folder)
 
 
-def test_any_number_of_threads_gives_the_same_logits(tiny_folder, monkeypatch):
+def test_any_number_of_threads_gives_the_same_logits(tmp_path, monkeypatch):
     import gpt2kit
 
+    save_tiny_model(tmp_path, n_positions=300)
     monkeypatch.setattr("gpt2kit.engines.cpu.engine.usable_cores", lambda: 64)
-    results = [gpt2kit.load(tiny_folder, threads=n).logits(range(50)).tobytes() for n in (1, 2, 7)]
+    results = [gpt2kit.load(tmp_path, threads=n).logits(range(300)).tobytes() for n in (1, 2, 7)]
     assert len(set(results)) == 1

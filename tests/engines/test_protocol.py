@@ -125,6 +125,24 @@ def test_a_batch_of_unequal_lengths_equals_each_alone(engine, batch):
     assert_same(engine, whole(engine, runs()), np.concatenate([whole(engine, [run]) for run in runs()]))
 
 
+@settings(max_examples=10)
+@given(st.lists(st.tuples(st.integers(0, 22), st.sampled_from([1, 127, 128, 129])), min_size=3, max_size=9))
+def test_prompts_that_threads_share_equal_them_read_in_small_parts(engine, shapes):
+    """From 128 tokens, a head's queries are split between tasks. A start of 0 stands for no cache."""
+    runs, expected = [], []
+    for number, (start, count) in enumerate(shapes):
+        tokens = list(range(number, number + min(WINDOW, start + count)))
+        cache = engine.new_cache(WINDOW)
+        parts = [tokens[first : first + 50] for first in range(0, len(tokens), 50)]
+        expected += [whole(engine, [Run(cache, part, len(part))]) for part in parts]
+        expected[-len(parts)] = expected[-len(parts)][start:]
+        cache.length = start
+        engine.logits([Run(cache, [7] * (len(tokens) - start), 0)])  # so that the right keys are not there
+        cache.length = start
+        runs.append(Run(cache if start else None, tokens[start:], len(tokens) - start))
+    assert_same(engine, whole(engine, runs), np.concatenate(expected))
+
+
 @given(first=texts, data=st.data())
 def test_forks_behave_as_copies_whatever_happens_to_the_others(engine, first, data):
     cache = engine.new_cache(WINDOW)

@@ -95,8 +95,9 @@ def parallel_for(pool: Address, function: Address, argument: int, tasks: int) ->
 
     `function` is from `compiler.task_function`. `thread` counts from 0, to choose a scratch buffer.
     """
-    if tasks == 1:  # telling the others would take longer than many a task
-        _call(function, argument, 0, 0)
+    if tasks <= 1:  # telling the others would take longer than many a task
+        for task in range(tasks):
+            _call(function, argument, task, 0)
         return
     shared = longs(pool)
     all_done = atomics.load(shared + _DONE) + tasks

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from gpt2kit.kernels import linear, simd
-from gpt2kit.kernels.attention import Attention, attend, position_of, read_span
+from gpt2kit.kernels.attention import AppendKV, Attention, append_long, attend
 from gpt2kit.kernels.bigrams import recycle
 from gpt2kit.kernels.compiler import entry_point, kernel
 from gpt2kit.kernels.intrinsics import Address, floats, ints, longs
@@ -13,6 +13,7 @@ from gpt2kit.kernels.quantize import Activations
 from gpt2kit.kernels.records import Rows, ceil_div, reader, row_at
 from gpt2kit.kernels.sampling import SamplingRecord, edit_listed_logits, edit_logits, sample
 from gpt2kit.kernels.softmax import LogSoftmax, log_softmax
+from gpt2kit.kernels.spans import position_of, read_span
 from gpt2kit.kernels.thread_pool import parallel_for
 from gpt2kit.kernels.top_k import shortlist
 
@@ -25,6 +26,7 @@ class Pass(NamedTuple):
     scratch: Rows  # a row for each thread
     spans: Address = 0  # for the blocks
     n_spans: int = 0
+    query_splits: int = 1
     vocabulary: int = 0  # for the head: how many of the first logits count
 
 
@@ -68,9 +70,9 @@ class Predict(NamedTuple):
     tokens: Address  # int32 [rows], out: the sampled tokens
 
 
-OPERATIONS = (Embed, Norm, linear.Linear, Attention, Gather, Predict, LogSoftmax)
-_EMBED, _NORM, _LINEAR, _ATTENTION, _GATHER, _PREDICT, _LOG_SOFTMAX = range(len(OPERATIONS))
-_embed_at, _norm_at, _linear_at, _attention_at, _gather_at, _predict_at, _log_softmax_at = map(
+OPERATIONS = (Embed, Norm, linear.Linear, AppendKV, Attention, Gather, Predict, LogSoftmax)
+_EMBED, _NORM, _LINEAR, _APPEND_KV, _ATTENTION, _GATHER, _PREDICT, _LOG_SOFTMAX = range(len(OPERATIONS))
+_embed_at, _norm_at, _linear_at, _append_kv_at, _attention_at, _gather_at, _predict_at, _log_softmax_at = map(
     reader, OPERATIONS
 )
 _pass_at, _step_at, _request_at = map(reader, (Pass, Step, LogitsRequest))
@@ -129,7 +131,10 @@ def _count_tasks(step: Step) -> int:
     if step.operation == _NORM:
         return ceil_div(rows, ROWS_PER_TASK)
     if step.operation == _ATTENTION:
-        return current.n_spans * _attention_at(step.arguments, 0).heads
+        return current.n_spans * _attention_at(step.arguments, 0).heads * current.query_splits
+    if step.operation == _APPEND_KV:
+        heads = _append_kv_at(step.arguments, 0).attention.heads
+        return current.n_spans * heads * current.query_splits if current.query_splits > 1 else 0
     if step.operation == _EMBED:
         return current.n_spans
     if step.operation == _GATHER:
@@ -148,7 +153,10 @@ def run_task(step_address: Address, task: int, thread: int) -> None:
     elif step.operation == _NORM:
         norm(_norm_at(step.arguments, 0), task, rows, scratch)
     elif step.operation == _ATTENTION:
-        attend(_attention_at(step.arguments, 0), current.spans, current.n_spans, task, scratch)
+        attention = _attention_at(step.arguments, 0)
+        attend(attention, current.spans, current.n_spans, current.query_splits, task, scratch)
+    elif step.operation == _APPEND_KV:
+        append_long(_append_kv_at(step.arguments, 0).attention, current.spans, current.n_spans, task)
     elif step.operation == _EMBED:
         _embed(_embed_at(step.arguments, 0), current, task)
     elif step.operation == _GATHER:

@@ -11,7 +11,7 @@ from gpt2kit.engines.cpu import executor
 from gpt2kit.engines.cpu.packing import FINAL_NORM, HEAD
 from gpt2kit.engines.cpu.quantization import INT4_HEAD
 from gpt2kit.kernels import bigrams, linear
-from gpt2kit.kernels.attention import Attention
+from gpt2kit.kernels.attention import AppendKV, Attention, uncached_bytes
 from gpt2kit.kernels.isa import CACHE_LINE
 from gpt2kit.kernels.microkernel import FLOAT32, INT4, INT8, INT16
 from gpt2kit.kernels.norm import Norm
@@ -74,6 +74,7 @@ class Transformer:
         self.x = Buffer(max_rows, width)  # the residual stream
         self._qkv = Buffer(max_rows, 3 * width)
         self._attended = Buffer(max_rows, width)
+        self._uncached = Buffer(config.n_heads, uncached_bytes(max_rows, config.head_dim), np.uint8)
         self._inner = Buffer(max_rows, config.inner_dim)
         input_type = {FLOAT32: np.float32, INT16: np.int16, INT8: np.int8}[format]
         self._inputs = {size: Buffer(max_rows, size, input_type) for size in (width, config.inner_dim)}
@@ -127,7 +128,9 @@ class Transformer:
                 format=cache_format,
                 outputs_only=is_last,
                 out=self._attended.rows,
+                uncached=self._uncached.rows,
             )
+            yield Operation(AppendKV(attention))
             yield Operation(attention)
             if is_last:
                 yield gather

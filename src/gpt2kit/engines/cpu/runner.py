@@ -14,12 +14,12 @@ from gpt2kit.engines.cpu.program import HEAD_ROWS, Buffer, Program, Transformer,
 from gpt2kit.engines.protocol import Engine, Floats, KVCache, Logits, Run, Scores
 from gpt2kit.errors import ArgumentError, check_integer
 from gpt2kit.kernels import attention, linear
-from gpt2kit.kernels.attention import Span
 from gpt2kit.kernels.compiler import task_function
 from gpt2kit.kernels.isa import PANEL, REGISTER_BITS
 from gpt2kit.kernels.kv_pages import PAGE
 from gpt2kit.kernels.microkernel import FLOAT32, INT8, INT16, LINE_BYTES
 from gpt2kit.kernels.records import ceil_div, dtype_of, padded
+from gpt2kit.kernels.spans import Span
 from gpt2kit.kernels.thread_pool import shared_pool
 from gpt2kit.system.disk_cache import Arrays
 from gpt2kit.system.locks import fork_safe_lock
@@ -176,7 +176,8 @@ class Runner:
             tokens.extend(run.tokens)
             outputs += run.outputs
         self._model.tokens[: len(tokens)] = tokens
-        current = Pass(len(tokens), outputs, self._scratch.rows, spans=self._spans_address, n_spans=len(runs))
+        splits = attention.query_splits(max(len(run.tokens) for run in runs))
+        current = Pass(len(tokens), outputs, self._scratch.rows, self._spans_address, len(runs), splits)
         self._run(body, current)
         for run in runs:
             if run.cache is not None:
