@@ -1,5 +1,6 @@
 """Every way to run a step, on every device at hand, against transformers."""
 
+import gc
 from unittest.mock import MagicMock
 
 import numpy as np
@@ -112,7 +113,7 @@ def test_graphs_are_reused_until_the_pool_moves(small, tapes):
     assert len(tapes) == 3
 
 
-def test_a_graph_keeps_no_cublas_workspace_but_its_own(monkeypatch):
+def test_a_capture_has_its_own_cublas_workspace_and_collects_no_garbage(monkeypatch):
     """A model of torch's rule: a stream's first product takes a workspace, which later ones use."""
     graphs, capturing, workspace, used = [], [], [], []
 
@@ -127,6 +128,7 @@ def test_a_graph_keeps_no_cublas_workspace_but_its_own(monkeypatch):
     def product():
         workspace[:] = workspace or capturing or ["outside any graph"]
         used.extend(workspace)
+        assert gc.isenabled() != bool(capturing)
 
     monkeypatch.setattr(torch, "cuda", MagicMock(CUDAGraph=Graph))
     monkeypatch.setattr(cuda_graphs, "_capture_stream", MagicMock())

@@ -4,6 +4,7 @@ A graph replays fixed kernels on fixed addresses. So a step is padded to one of 
 inputs are copied into that shape's buffer, and all graphs are dropped when the pool of pages moves.
 """
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -37,6 +38,18 @@ def _own_cublas_workspace() -> Iterator[None]:
         torch._C._cuda_clearCublasWorkspaces()  # or another model's graph could come to use it
 
 
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Freeing another model's graphs or pages calls CUDA, which would spoil the capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class GraphRecorder:
     """Captures graphs that share their working memory, so a result lasts until the next replay of any."""
 
@@ -54,7 +67,7 @@ class GraphRecorder:
         self.stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self.stream):
             step()  # libraries set themselves up, and Triton compiles, outside the capture
-            with _own_cublas_workspace():
+            with _own_cublas_workspace(), _no_garbage_collection():
                 # Not `torch.cuda.graph`, which first collects garbage and empties torch's cache of memory.
                 graph.capture_begin(self.memory, capture_error_mode="thread_local")
                 try:
