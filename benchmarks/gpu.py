@@ -8,6 +8,7 @@ Weights are random, so nothing is downloaded. The exit status is 1 if a check fa
 
 import argparse
 import itertools
+import signal
 import statistics
 import sys
 import tempfile
@@ -61,6 +62,21 @@ def mixed_logprobs(engine: Engine) -> np.ndarray:
         caches[1].length -= 1
         caches[2] = engine.fork(caches[0], caches[0].length - 1, 160)
     return torch.from_numpy(np.array([row.values for row in rows])).double().log_softmax(-1).numpy()
+
+
+def greedy_gap(checkpoint: Checkpoint, engine: Engine, reference: Engine) -> float:
+    """How far below the reference's best logit a token of the engine's greedy texts ever lies.
+
+    `generate` may sample on the device, which `mixed_logprobs` does not reach.
+    """
+    ours = LanguageModel(checkpoint, engine, prefix_cache=False)
+    theirs = LanguageModel(checkpoint, reference)
+    gaps = []
+    for prompts in ([[1]], [list(range(30)), [2, 3], [4]]):
+        for prompt, completion in zip(prompts, ours.generate(prompts, 18, ignore_eos=True), strict=True):
+            logits = theirs.logits(prompt + completion.tokens)[len(prompt) - 1 : -1]
+            gaps += [row.max() - row[token] for row, token in zip(logits, completion.tokens, strict=True)]
+    return max(gaps)
 
 
 def bytes_per_step(engine: TorchEngine, rows: int, cached: float) -> float:
@@ -181,7 +197,7 @@ class Benchmark:
     def run(self, size: str, in_full: bool) -> None:
         """`in_full` adds what takes a compiler, the batch and training."""
         checkpoint = random_checkpoint(size, self.device)
-        expected = mixed_logprobs(create_engine(checkpoint, device="cpu", engine="numba"))
+        reference = create_engine(checkpoint, device="cpu", engine="numba")
         with tempfile.TemporaryDirectory() as folder:
             huggingface.write(checkpoint, folder)
             for precision in self.arguments.precisions:
@@ -192,7 +208,7 @@ class Benchmark:
                 ):
                     self.notes.append(f"Left out, as the device lacks it: {size} in bfloat16")
                     continue
-                engines = self.checked_engines(checkpoint, precision, expected)
+                engines = self.checked_engines(checkpoint, precision, reference)
                 for rows in (1, BATCH) if in_full else (1,):
                     if self.has_time_for(what := f"{size} in {precision}, batch of {rows}"):
                         with self.attempt(what):
@@ -206,9 +222,10 @@ class Benchmark:
                         self.time_training(checkpoint, folder, precision)
 
     def checked_engines(
-        self, checkpoint: Checkpoint, precision: str, expected: np.ndarray
+        self, checkpoint: Checkpoint, precision: str, reference: Engine
     ) -> dict[str, TorchEngine]:
         """The steps that give the CPU engine's answers. No other is timed."""
+        expected = mixed_logprobs(reference)
         engines = {}
         for step in self.arguments.steps or (STEPS if self.device.type == "cuda" else ["plain"]):
             with self.attempt(f"{checkpoint.name} in {precision}, {step} step"):
@@ -217,6 +234,8 @@ class Benchmark:
                 difference = expected - mixed_logprobs(engine)
                 error, kl = np.abs(difference).max(), (np.exp(expected) * difference).sum(-1).mean()
                 passed = error <= MOST_ERROR if precision == "float32" else kl <= MOST_KL
+                # Two tokens can change places only if they are within twice the error.
+                passed &= greedy_gap(checkpoint, engine, reference) <= 2 * error
                 verdict = "passed" if passed else "FAILED"
                 self.checks.append(
                     f"{checkpoint.name} | {precision} | {step} | {error:.1e} | {kl:.1e} | {verdict} | "
@@ -346,4 +365,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a job's time limit leaves a report
     sys.exit(main())

@@ -53,3 +53,13 @@ def test_a_wrong_or_broken_step_fails_the_run_and_spares_the_rest(benchmark, mon
     assert {row[2]: row[5] for row in rows} == {"plain": "passed", "graphs": "FAILED"}
     assert "FAILED: tiny in float32, fused step: ZeroDivisionError: division by zero" in lines
     assert "Left out, past --minutes: training tiny in float32" in lines
+
+
+def test_a_step_with_right_logits_and_wrong_texts_fails(benchmark, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(
+        engine.TorchEngine, "decode", lambda _, runs, __: [[7] * len(run.keys) for run in runs]
+    )
+    status, (row,), _ = benchmark("--precisions float32 --minutes 0 --steps fused")
+    assert (status, row[5]) == (1, "FAILED")
+    assert float(row[3]) < 1e-4
