@@ -9,7 +9,8 @@ from gpt2kit.system.lazy_imports import import_on_use
 if TYPE_CHECKING:
     from gpt2kit.classifier import load_classifier
     from gpt2kit.inspection import inspect
-    from gpt2kit.language_model import LanguageModel, load
+    from gpt2kit.language_model import LanguageModel
+    from gpt2kit.loading import load
     from gpt2kit.model import GPTModel
     from gpt2kit.modules.checking import check
     from gpt2kit.training import finetune
@@ -29,7 +30,11 @@ __all__ = [
 
 __getattr__ = import_on_use(
     __name__,
-    without_torch={"language_model": ["LanguageModel", "load"], "classifier": ["load_classifier"]},
+    without_torch={
+        "language_model": ["LanguageModel"],
+        "loading": ["load"],
+        "classifier": ["load_classifier"],
+    },
     with_torch={
         "model": ["GPTModel"],
         "training": ["finetune"],

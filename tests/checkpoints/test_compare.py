@@ -6,7 +6,7 @@ import torch
 from checkpoints.foreign import book_model
 from support import tiny_oracle
 
-from gpt2kit import language_model
+from gpt2kit import loading
 
 
 @pytest.fixture
@@ -16,7 +16,7 @@ def book_file(tmp_path):
 
 
 def test_each_model_gives_its_own_text_with_the_last_one_gone(cli, tiny_folder, book_file, monkeypatch):
-    engines, load = [], language_model.load
+    engines, load = [], loading.load
 
     def watched_load(*arguments, **options):
         assert not any(engine() for engine in engines)
@@ -24,7 +24,7 @@ def test_each_model_gives_its_own_text_with_the_last_one_gone(cli, tiny_folder, 
         engines.append(weakref.ref(lm.engine))
         return lm
 
-    monkeypatch.setattr(language_model, "load", watched_load)
+    monkeypatch.setattr(loading, "load", watched_load)
     _, output, _ = cli(
         "compare", "Fine.", "-m", tiny_folder, "-m", book_file, "--n-heads", 2, "-n", 5, "--json"
     )

@@ -42,7 +42,7 @@ def chat(
     """
     options = Options.from_keywords(vars(generation))  # a mistake should not wait for a download
 
-    from gpt2kit.language_model import load
+    from gpt2kit.loading import load
 
     lm = load(model, **vars(loading))
     is_typed = sys.stdin.isatty()

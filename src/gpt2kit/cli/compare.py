@@ -50,7 +50,7 @@ def compare(
     """
     Options.from_keywords(vars(generation))  # a mistake should not wait for a download
     from gpt2kit.data.text import read_text
-    from gpt2kit.language_model import load
+    from gpt2kit.loading import load
 
     prompt = read_text("-", encoding).removesuffix("\n") if prompt == "-" else prompt
     # A mistake in the last model should not wait for the others to run.

@@ -44,7 +44,7 @@ def generate(
     options = Options.from_keywords(vars(generation) | own)  # a mistake should not wait for a download
     prompts = _prompts(prompt, file, encoding)
 
-    from gpt2kit.language_model import load
+    from gpt2kit.loading import load
 
     lm = load(model, draft=draft, **vars(loading))
     echoes = raw or not lm.checkpoint.template  # an answer does not go on from its instruction
