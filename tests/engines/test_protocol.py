@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import log_softmax, mean_kl, needs_cuda, oracle_logits, tiny_oracle
 
@@ -127,6 +127,7 @@ def test_a_batch_of_unequal_lengths_equals_each_alone(engine, batch):
 
 @settings(max_examples=10)
 @given(st.lists(st.tuples(st.integers(0, 22), st.sampled_from([1, 127, 128, 129])), min_size=3, max_size=9))
+@example([(0, 129), (0, 129), (0, 1), (0, 128), (21, 129), (0, 129)])  # neighbours end inside a page
 def test_prompts_that_threads_share_equal_them_read_in_small_parts(engine, shapes):
     """From 128 tokens, a head's queries are split between tasks. A start of 0 stands for no cache."""
     runs, expected = [], []
