@@ -198,6 +198,7 @@ class Benchmark:
         """`in_full` adds what takes a compiler, the batch and training."""
         checkpoint = random_checkpoint(size, self.device)
         reference = create_engine(checkpoint, device="cpu", engine="numba")
+        expected = mixed_logprobs(reference)
         with tempfile.TemporaryDirectory() as folder:
             huggingface.write(checkpoint, folder)
             for precision in self.arguments.precisions:
@@ -208,7 +209,7 @@ class Benchmark:
                 ):
                     self.notes.append(f"Left out, as the device lacks it: {size} in bfloat16")
                     continue
-                engines = self.checked_engines(checkpoint, precision, reference)
+                engines = self.checked_engines(checkpoint, precision, reference, expected)
                 for rows in (1, BATCH) if in_full else (1,):
                     if self.has_time_for(what := f"{size} in {precision}, batch of {rows}"):
                         with self.attempt(what):
@@ -222,10 +223,9 @@ class Benchmark:
                         self.time_training(checkpoint, folder, precision)
 
     def checked_engines(
-        self, checkpoint: Checkpoint, precision: str, reference: Engine
+        self, checkpoint: Checkpoint, precision: str, reference: Engine, expected: np.ndarray
     ) -> dict[str, TorchEngine]:
         """The steps that give the CPU engine's answers. No other is timed."""
-        expected = mixed_logprobs(reference)
         engines = {}
         for step in self.arguments.steps or (STEPS if self.device.type == "cuda" else ["plain"]):
             with self.attempt(f"{checkpoint.name} in {precision}, {step} step"):
