@@ -51,6 +51,11 @@ def short(tmp_path_factory):
     return open_checkpoint(folder)
 
 
+@pytest.fixture
+def on_cpu(short):
+    return LanguageModel(short, create_engine(short, device="cpu"))
+
+
 @pytest.mark.parametrize(
     "shape",
     [
@@ -121,12 +126,10 @@ def test_logits_that_are_not_numbers_give_no_token(device, temperature):
         {"temperature": 2.0, "ignore_eos": True},
     ],
 )
-def test_multi_step_texts_are_the_cpu_engines(short, device, options):
+def test_multi_step_texts_are_the_cpu_engines(short, on_cpu, device, options):
     """The prompts end, or restart their windows, at different steps."""
     prompts = [[5], list(range(4, 34)), [*range(4, 36), 9, 9, 9]]
-    expected = LanguageModel(short, create_engine(short, device="cpu")).generate(
-        prompts, 19, seed=2, **options
-    )
+    expected = on_cpu.generate(prompts, 19, seed=2, **options)
     assert fused(short, device).generate(prompts, 19, seed=2, **options) == expected
 
 
@@ -140,21 +143,19 @@ OPTIONS = st.fixed_dictionaries(
 @settings(max_examples=15)
 @given(calls=st.lists(st.tuples(st.lists(PROMPT, min_size=1, max_size=3), OPTIONS), min_size=1, max_size=2))
 @example(calls=[([[5]], {"max_new_tokens": 5}), ([[], [6]], {"max_new_tokens": 5})])  # nothing is cached yet
-def test_any_calls_give_the_cpu_engines_texts(short, device, calls):
+def test_any_calls_give_the_cpu_engines_texts(short, on_cpu, device, calls):
     lm = fused(short, device)
-    on_cpu = LanguageModel(short, create_engine(short, device="cpu"))
     for prompts, options in calls:
         assert lm.generate(prompts, **options) == on_cpu.generate(prompts, **options)
 
 
-def test_the_host_looks_once_in_many_steps_unless_it_is_needed(short, device, monkeypatch):
+def test_the_host_looks_once_in_many_steps_unless_it_is_needed(short, on_cpu, device, monkeypatch):
     lm, calls = fused(short, device, draft=False), []
     decode = lm.engine.decode
     monkeypatch.setattr(lm.engine, "decode", lambda runs, size: calls.append(runs) or decode(runs, size))
     lm.generate([5, 6], 20, ignore_eos=True)
     assert [len(run.keys) for (run,) in calls] == [16, 3]
 
-    on_cpu = LanguageModel(short, create_engine(short, device="cpu"))
     for options in ({"repetition_penalty": 2.0}, {"logprobs": 1}):
         assert lm.generate([5, 6], 3, **options).tokens == on_cpu.generate([5, 6], 3, **options).tokens
     assert len(calls) == 2
