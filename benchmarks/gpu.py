@@ -41,14 +41,16 @@ MOST_ERROR = 0.005  # in any float32 log-probability
 MOST_KL = 0.005  # on average, in bfloat16
 MOST_LOSS_GAP = 0.02
 PROMPT_TOKENS, BATCH = 16, 64
+SCORED_WINDOWS = 16
 TRAINING_ROWS, TRAINING_STEPS, LEARNING_RATE = 8, 3, 1e-4
 AS_IT_COMES, COMPILED = "transformers", "transformers compiled"
-STEPS, PRECISIONS = ("plain", "graphs", "fused"), ("bfloat16", "float32")
+STEPS, PRECISIONS = ("plain", "fused"), ("bfloat16", "float32")
 HEADERS = {
     "Against the CPU engine": "model, precision, step, largest error, mean KL, check, loading and checking",
     "Generation": f"model, precision, batch, runtime, tokens/s, against {AS_IT_COMES}, against {COMPILED}, "
     "share of bandwidth, first call",
-    "Training": "model, precision, tokens/s, transformers, ratio, loss, transformers' loss",
+    "Scoring": f"model, precision, runtime, tokens/s, against {AS_IT_COMES}, against {COMPILED}, loss",
+    "Training": f"model, precision, runtime, tokens/s, against {AS_IT_COMES}, against {COMPILED}, loss",
 }
 
 Work = Callable[[np.ndarray], Any]  # takes token ids, [rows, time]
@@ -143,6 +145,16 @@ def their_generation(
     tokenizer.decode_batch(tokens.tolist())
 
 
+def our_scoring(lm: LanguageModel, rows: np.ndarray) -> float:
+    return -np.mean([np.mean(score.logprobs) for score in lm.score(rows.tolist(), words=False)])
+
+
+@torch.no_grad()
+def their_scoring(model: Any, rows: np.ndarray) -> float:
+    tokens = torch.from_numpy(rows).to(model.device)
+    return float(model(tokens, labels=tokens, use_cache=False).loss)
+
+
 def our_training(trainer: Trainer, rows: np.ndarray) -> float:
     for _ in range(TRAINING_STEPS):
         loss = trainer.step([Example(row[:-1], row[1:]) for row in rows], LEARNING_RATE)
@@ -161,6 +173,15 @@ def their_training(model: Any, optimiser: torch.optim.Optimizer, precision: str,
         optimiser.step()
         optimiser.zero_grad()
     return float(loss.detach())
+
+
+def ratios(results: dict[str, Any], name: str) -> list[str]:
+    """How many times as fast as each peer one contender in a `race` was."""
+    peers = (AS_IT_COMES, COMPILED)
+    return [
+        f"{results[peer][1] / results[name][1]:.2f}x" if peer in results and name not in peers else ""
+        for peer in peers
+    ]
 
 
 @dataclass
@@ -210,7 +231,7 @@ class Benchmark:
         return {name: (first[name], typical(done), done[-1]["result"]) for name, done in runs.items()}
 
     def run(self, size: str, in_full: bool) -> None:
-        """`in_full` adds what takes a compiler, the batch and training."""
+        """`in_full` adds what takes a compiler, the batch, scoring and training."""
         with tempfile.TemporaryDirectory() as folder:
             save_random_model(size, folder)
             # Through a module, so that gigabytes of random weights are not added to the disk cache.
@@ -230,6 +251,9 @@ class Benchmark:
                     if self.has_time_for(what := f"{size} in {precision}, batch of {rows}"):
                         with self.attempt(what):
                             self.time_generation(size, folder, precision, models, rows, in_full)
+                if in_full and self.has_time_for(what := f"scoring {size} in {precision}"):
+                    with self.attempt(what):
+                        self.time_scoring(size, folder, precision, models)
                 models.clear()
                 what = f"training {size} in {precision}"
                 if in_full and precision == "bfloat16" and not hardware.has_bfloat16(self.device):
@@ -248,6 +272,7 @@ class Benchmark:
                 start = perf_counter()
                 with patch.dict(os.environ, GPT2KIT_CUDA_STEP=step):
                     lm = gpt2kit.load(folder, precision, str(self.device), "torch")
+                assert lm.engine.backend.is_fused == (step == "fused"), "Triton cannot run here"
                 error, kl = disagreement(lm, reference)
                 passed = error <= MOST_ERROR if precision == "float32" else kl <= MOST_KL
                 # Two tokens can change places only if they are within twice the error.
@@ -280,30 +305,47 @@ class Benchmark:
 
         results = self.race(works, model.config.vocab_size, (rows, PROMPT_TOKENS))
         for name, (first, seconds, _) in results.items():
-            ratios, share = ["", ""], ""
+            share = ""
             if name in models:
-                peers = (AS_IT_COMES, COMPILED)
-                ratios = [f"{results[peer][1] / seconds:.2f}x" if peer in results else "" for peer in peers]
                 read = bytes_per_step(models[name].config, precision, rows, PROMPT_TOKENS + new_tokens / 2)
                 share = f"{new_tokens * read / seconds / self.bandwidth:.1%}"
-            cells = [size, precision, rows, name, f"{rows * new_tokens / seconds:,.0f}", *ratios]
+            cells = [
+                size,
+                precision,
+                rows,
+                name,
+                f"{rows * new_tokens / seconds:,.0f}",
+                *ratios(results, name),
+            ]
             self.rows["Generation"].append([*cells, share, f"{first:.2f} s"])
 
+    def time_scoring(self, size: str, folder: str, precision: str, models: dict[str, Any]) -> None:
+        model = load_peer(folder, precision).to(self.device)
+        works: dict[str, Work] = {name: partial(our_scoring, lm) for name, lm in models.items()}
+        works[AS_IT_COMES] = partial(their_scoring, model)
+        works[COMPILED] = partial(their_scoring, torch.compile(model, backend=self.backend))
+        shape = SCORED_WINDOWS, model.config.n_positions
+        results = self.race(works, model.config.vocab_size, shape)
+        self.add_losses("Scoring", size, precision, results, shape[0] * shape[1])
+
     def time_training(self, size: str, folder: str, precision: str) -> None:
-        model = load_peer(folder, "float32").to(self.device).train()
         module = gpt2kit.GPTModel.from_pretrained(folder).to(self.device).train()
-        optimiser = torch.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=0.1, fused=True)
-        config, trainer = module.config, Trainer(module, precision=precision)
-        works: dict[str, Work] = {
-            "gpt2kit": partial(our_training, trainer),
-            AS_IT_COMES: partial(their_training, model, optimiser, precision),
-        }
-        results = self.race(works, config.vocab_size, (TRAINING_ROWS, config.context_length + 1))
-        (_, ours, our_loss), (_, theirs, their_loss) = results["gpt2kit"], results[AS_IT_COMES]
-        tokens = TRAINING_STEPS * TRAINING_ROWS * config.context_length
-        speeds = [f"{tokens / ours:,.0f}", f"{tokens / theirs:,.0f}", f"{theirs / ours:.2f}x"]
-        self.rows["Training"].append([size, precision, *speeds, f"{our_loss:.3f}", f"{their_loss:.3f}"])
-        assert abs(our_loss - their_loss) <= MOST_LOSS_GAP, "the same steps gave another loss"
+        works: dict[str, Work] = {"gpt2kit": partial(our_training, Trainer(module, precision=precision))}
+        for name in (AS_IT_COMES, COMPILED):
+            model = load_peer(folder, "float32").to(self.device).train()
+            optimiser = torch.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=0.1, fused=True)
+            model = torch.compile(model, backend=self.backend) if name == COMPILED else model
+            works[name] = partial(their_training, model, optimiser, precision)
+        window = module.config.context_length
+        results = self.race(works, module.config.vocab_size, (TRAINING_ROWS, window + 1))
+        self.add_losses("Training", size, precision, results, TRAINING_STEPS * TRAINING_ROWS * window)
+
+    def add_losses(self, title: str, size: str, precision: str, results: dict[str, Any], tokens: int) -> None:
+        """The rows of a `race` over so many tokens, in which every contender should get the same loss."""
+        for name, (_, seconds, loss) in results.items():
+            speed = f"{tokens / seconds:,.0f}"
+            self.rows[title].append([size, precision, name, speed, *ratios(results, name), f"{loss:.3f}"])
+        assert np.ptp([loss for *_, loss in results.values()]) <= MOST_LOSS_GAP, "the losses differ"
 
     def report(self) -> None:
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device
@@ -321,10 +363,10 @@ class Benchmark:
 def gpu(
     device: str = "cuda",
     sizes: Annotated[
-        list[Literal[*SIZES, "tiny"]], "the first is also compiled, batched and trained"
+        list[Literal[*SIZES, "tiny"]], "the first is also compiled, batched, scored and trained"
     ] = SIZES,
     precisions: list[Literal[*PRECISIONS]] = PRECISIONS,
-    steps: Annotated[list[Literal[*STEPS]], "CUDA's decode steps; other devices have only plain"] = STEPS,
+    steps: Annotated[list[Literal[*STEPS]], "fused needs CUDA and Triton"] = STEPS,
     tokens: Annotated[positive, "new tokens in a sequence"] = 64,
     rounds: positive = 5,
     backend: Annotated[str, "torch.compile's, for transformers"] = "inductor",

@@ -19,7 +19,8 @@ needs_fake_cuda = pytest.mark.skipif(
 
 
 def pretend_a_card(monkeypatch):
-    """Answers for the driver, as a card with bfloat16 would."""
+    """Answers for the driver, as a card with bfloat16 would. Triton's kernels cannot take fake tensors."""
+    monkeypatch.setenv("GPT2KIT_CUDA_STEP", "plain")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
 

@@ -8,7 +8,7 @@ import torch
 from support import needs_transformers_5
 
 from gpt2kit.backends.pytorch import backend as engine
-from gpt2kit.backends.pytorch.cuda_graphs import DecodeGraphs
+from gpt2kit.backends.pytorch import triton_kernels
 from gpt2kit.training import hardware
 
 
@@ -18,10 +18,7 @@ def benchmark(monkeypatch, capsys):
     from benchmarks import gpu
 
     # Only CUDA reads the setting, so the CPU is made to read it too.
-    chosen_step = engine.chosen_step
-    monkeypatch.setattr(
-        engine, "chosen_step", lambda device, _: chosen_step(device, os.environ["GPT2KIT_CUDA_STEP"])
-    )
+    monkeypatch.setattr(triton_kernels, "are_usable", lambda _: os.getenv("GPT2KIT_CUDA_STEP") == "fused")
 
     def run(precision, steps, minutes):
         torch.compiler.reset()
@@ -39,23 +36,24 @@ def benchmark(monkeypatch, capsys):
 @pytest.mark.filterwarnings("ignore:`past_key_values`")
 def test_it_checks_each_step_and_fills_every_table(benchmark, monkeypatch):
     monkeypatch.setattr(hardware, "has_bfloat16", lambda _: True)  # emulated, where the processor lacks it
-    status, rows, _ = benchmark("bfloat16", ["plain", "graphs"], minutes=60)
-    checks, generation, (training,) = rows[:2], rows[2:10], rows[10:]
-    assert status == 0
-    assert {row[2]: row[5] for row in checks} == dict.fromkeys(["plain", "graphs"], "passed")
-    runtimes = ["gpt2kit plain", "gpt2kit graphs", "transformers", "transformers compiled"]
+    status, rows, _ = benchmark("bfloat16", ["plain"], minutes=60)
+    (check,), generation, scoring, training = rows[:1], rows[1:7], rows[7:10], rows[10:]
+    assert (status, check[5]) == (0, "passed")
+    runtimes = ["gpt2kit plain", "transformers", "transformers compiled"]
     assert [row[2:4] for row in generation] == [[batch, name] for batch in ("1", "64") for name in runtimes]
-    assert all(all(row) for row in generation if row[3].startswith("gpt2kit"))
-    assert float(training[-2]) == pytest.approx(float(training[-1]), abs=0.02)
+    assert all(all(row) for row in (generation[0], generation[3], scoring[0], training[0]))
+    for ours, *theirs in (scoring, training):
+        assert [float(row[-1]) for row in theirs] == pytest.approx([float(ours[-1])] * 2, abs=0.02)
 
 
 def test_a_wrong_or_broken_step_fails_the_run_and_spares_the_rest(benchmark, monkeypatch):
-    forward = DecodeGraphs.forward
-    monkeypatch.setattr(DecodeGraphs, "forward", lambda *arguments: forward(*arguments).clamp(-2, 2))
-    status, rows, lines = benchmark("float32", ["plain", "graphs", "unknown"], minutes=0)
+    logits = engine.PagedModel.logits
+    monkeypatch.setattr(engine.PagedModel, "logits", lambda *arguments: logits(*arguments).clamp(-2, 2))
+    monkeypatch.setattr(triton_kernels, "are_usable", lambda _: False)
+    status, rows, lines = benchmark("float32", ["fused", "plain"], minutes=0)
     assert status == 1
-    assert {row[2]: row[5] for row in rows} == {"plain": "passed", "graphs": "FAILED"}
-    assert any(line.startswith("FAILED: tiny in float32, unknown step: ArgumentError") for line in lines)
+    assert {row[2]: row[5] for row in rows} == {"plain": "FAILED"}
+    assert "FAILED: tiny in float32, fused step: AssertionError: Triton cannot run here" in lines
     assert "Left out, past --minutes: training tiny in float32" in lines
 
 

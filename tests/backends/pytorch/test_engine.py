@@ -130,8 +130,8 @@ def test_running_out_of_memory_is_one_line_and_loses_nothing(engine, small, monk
     assert_continues(engine, cache, small.oracle, TEXT)
 
 
-def test_a_call_in_inference_mode_does_not_spoil_later_ones(small, tapes):
-    engine = Direct(TorchBackend(small.checkpoint, step="graphs"))
+def test_a_call_in_inference_mode_does_not_spoil_later_ones(small):
+    engine = Direct(TorchBackend(small.checkpoint))
     with torch.inference_mode():
         cache = filled(engine, TEXT[:-2])
         engine.logits([Chunk(cache, TEXT[-2:-1])])
@@ -214,7 +214,7 @@ def test_bad_arguments_are_named(small):
 def test_a_card_without_bfloat16_is_refused(small, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))  # a T4
     with pytest.raises(ArgumentError, match="no bfloat16"):
-        TorchBackend(small.checkpoint, "bfloat16", "cuda:0", step="plain")
+        TorchBackend(small.checkpoint, "bfloat16", "cuda:0", fused=False)
 
 
 def test_cuda_sums_in_float32_and_leaves_out_cudnn_attention_only_while_the_engine_works(monkeypatch):
@@ -229,10 +229,9 @@ def test_cuda_sums_in_float32_and_leaves_out_cudnn_attention_only_while_the_engi
     assert switches() == (True, True)
 
 
-@pytest.mark.parametrize("step", ["plain", "graphs"])
-def test_generation_gives_transformers_tokens_and_the_same_text_with_draft_tokens(tiny_folder, tapes, step):
+def test_generation_gives_transformers_tokens_and_the_same_text_with_draft_tokens(tiny_folder):
     checkpoint, prompts = open_checkpoint(tiny_folder), [[7, 8, 9] * 9, [11], TEXT[:33]]
-    backend = TorchBackend(checkpoint, step=step)
+    backend = TorchBackend(checkpoint)
     backend.memory_bound_rows = passes.MAX_DECODE_TOKENS  # as on a GPU, where the loop sends draft tokens
     engine = Engine(backend)
     drafting, plain = (LanguageModel(checkpoint, engine, draft) for draft in (True, False))

@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from gpt2kit import LanguageModel, textbook
 from gpt2kit.backends.pytorch import backend as engine_module
-from gpt2kit.backends.pytorch import cuda_graphs
+from gpt2kit.backends.pytorch import paged_model
 from gpt2kit.backends.pytorch.backend import TorchBackend
 from gpt2kit.backends.pytorch.live_module import LiveModuleBackend
 from gpt2kit.checkpoints import open_checkpoint
@@ -37,16 +37,13 @@ def fake(tiny_folder, monkeypatch):
     monkeypatch.setattr(torch.nn.Module, "to", move)
     monkeypatch.setattr(engine_module, "free_memory", lambda device: 2**33)
     pretend_a_card(monkeypatch)
-    monkeypatch.setattr(
-        cuda_graphs, "GraphRecorder", lambda device: SimpleNamespace(capture=lambda step: step)
-    )
     with FakeTensorMode(allow_non_fake_inputs=True), MadeUpValues() as values:
         yield SimpleNamespace(checkpoint=checkpoint, module=module, values=values)
 
 
-@pytest.mark.parametrize(("precision", "step"), [("float32", "plain"), ("bfloat16", "graphs")])
-def test_every_call_keeps_its_tensors_on_the_device(fake, precision, step):
-    lm = LanguageModel(fake.checkpoint, Engine(TorchBackend(fake.checkpoint, precision, CUDA, step=step)))
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_every_call_keeps_its_tensors_on_the_device(fake, precision):
+    lm = LanguageModel(fake.checkpoint, Engine(TorchBackend(fake.checkpoint, precision, CUDA)))
     prompts = [[*range(40), last] for last in (1, 2)]  # they share a page, and part of another
     for options in ({"top_k": 5, "seed": 0}, {"repetition_penalty": 1.2, "logprobs": 2}, {"num_beams": 2}):
         done = lm.generate(prompts, 2, ignore_eos=True, **options)
@@ -80,7 +77,7 @@ def test_the_books_loop_stays_on_the_device(fake):
 
 
 def test_a_tensor_left_on_the_host_is_caught(fake, monkeypatch):
-    monkeypatch.setattr(engine_module, "to_device", lambda array, device: torch.from_numpy(array))
+    monkeypatch.setattr(paged_model, "to_device", lambda array, device: torch.from_numpy(array))
     lm = LanguageModel(fake.checkpoint, Engine(TorchBackend(fake.checkpoint, device=CUDA)))
     with pytest.raises(RuntimeError, match="device"):
         lm.score("One two three.")

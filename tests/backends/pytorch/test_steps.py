@@ -1,6 +1,7 @@
 """Every way to run a step, on every device at hand, against transformers."""
 
 import gc
+import sys
 from unittest.mock import MagicMock
 
 import numpy as np
@@ -11,17 +12,16 @@ from hypothesis import strategies as st
 from support import Direct, needs_cuda, oracle_logits, tiny_oracle
 
 from gpt2kit.backends.protocol import Chunk
-from gpt2kit.backends.pytorch import backend, cuda_graphs, passes
+from gpt2kit.backends.pytorch import cuda_graphs, passes, triton_kernels
 from gpt2kit.backends.pytorch.backend import TorchBackend
 from gpt2kit.checkpoints import open_checkpoint
 from gpt2kit.engine.block_manager import KVCache
-from gpt2kit.errors import ArgumentError
 
 CUDA = [pytest.mark.gpu, needs_cuda]
 MPS = [pytest.mark.gpu, pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs Apple's GPU")]
 GPU_STEPS = [
-    *(pytest.param("cuda", step, marks=CUDA) for step in backend.STEPS),
-    pytest.param("mps", "plain", marks=MPS),
+    *(pytest.param("cuda", fused, marks=CUDA) for fused in (False, True)),
+    pytest.param("mps", False, marks=MPS),
 ]
 
 # A call is a list of turns: which sequence, and how many tokens to roll back, add and predict.
@@ -71,11 +71,10 @@ def play(engine, oracle, calls, tolerance=1e-4):
         assert all(cache.length == len(texts[sequence]) for sequence, cache in caches.items() if cache)
 
 
-@pytest.mark.parametrize("step", ["plain", "graphs"])
 @settings(max_examples=25)
 @given(calls=CALLS)
-def test_any_calls_give_each_sequence_its_own_logits(small, tapes, step, calls):
-    play(TorchBackend(small.checkpoint, step=step), small.oracle, [PROMPTS, *calls])
+def test_any_calls_give_each_sequence_its_own_logits(small, calls):
+    play(TorchBackend(small.checkpoint), small.oracle, [PROMPTS, *calls])
 
 
 def test_calls_too_large_for_one_pass_are_split(small, monkeypatch):
@@ -85,64 +84,35 @@ def test_calls_too_large_for_one_pass_are_split(small, monkeypatch):
     play(TorchBackend(small.checkpoint), small.oracle, CONVERSATION)
 
 
-@pytest.mark.parametrize("step", ["plain", "graphs"])
-def test_bfloat16_stays_close(small, tapes, step):
-    play(TorchBackend(small.checkpoint, "bfloat16", step=step), small.oracle, CONVERSATION, tolerance=0.15)
-
-
-def test_graphs_are_reused_until_the_pool_moves(small, tapes):
-    engine = Direct(TorchBackend(small.checkpoint, step="graphs"))
-    cache, text = KVCache(), list(range(200))
-    expected = oracle_logits(small.oracle, text)
-    engine.logits([Chunk(cache, text[:100])])
-
-    def go_on(until):
-        for place in range(cache.length, until):
-            (prediction,) = engine.logits([Chunk(cache, [text[place]])])
-            np.testing.assert_allclose(prediction, expected[place], atol=1e-4)
-
-    go_on(128)
-    assert len(tapes) == 1
-    go_on(140)
-    assert len(tapes) == 2
-    others = [KVCache() for _ in range(4)]
-    engine.logits([Chunk(other, text, 0) for other in others])
-    go_on(150)
-    assert len(tapes) == 3
-
-
-def test_a_capture_has_its_own_cublas_workspace_and_collects_no_garbage(monkeypatch):
-    """A model of torch's rule: a stream's first product takes a workspace, which later ones use."""
-    graphs, capturing, workspace, used = [], [], [], []
-
-    class Graph:
-        def capture_begin(self, pool, capture_error_mode):
-            graphs.append(self)
-            capturing.append(self)
-
-        def capture_end(self):
-            capturing.clear()
-
-    def product():
-        workspace[:] = workspace or capturing or ["outside any graph"]
-        used.extend(workspace)
-        assert gc.isenabled() != bool(capturing)
-
-    monkeypatch.setattr(torch, "cuda", MagicMock(CUDAGraph=Graph))
-    monkeypatch.setattr(cuda_graphs, "_capture_stream", MagicMock())
-    monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", workspace.clear, raising=False)
-    for _ in range(2):
-        cuda_graphs.GraphRecorder(torch.device("cuda")).capture(product)
-    assert used == ["outside any graph", graphs[0], "outside any graph", graphs[1]]
+def test_bfloat16_stays_close(small):
+    play(TorchBackend(small.checkpoint, "bfloat16"), small.oracle, CONVERSATION, tolerance=0.15)
 
 
 @pytest.mark.gpu
 @needs_cuda
-@pytest.mark.parametrize("step", ["graphs", "fused"])
-def test_a_graph_outlives_what_torch_compile_and_other_models_free(tmp_path, step):
+@settings(max_examples=25)
+@given(calls=CALLS)
+def test_any_calls_give_the_same_from_the_kernels(small, calls):
+    play(TorchBackend(small.checkpoint, device="cuda", fused=True), small.oracle, [PROMPTS, *calls])
+
+
+def test_a_graph_is_captured_once_for_each_shape_and_collects_no_garbage(monkeypatch):
+    monkeypatch.setattr(torch, "cuda", MagicMock())
+    monkeypatch.setattr(cuda_graphs, "_capture_stream", MagicMock())
+    graphs, calls = cuda_graphs.CudaGraphs(torch.device("cuda")), []
+    for value, shape in enumerate("aab"):
+        buffer = graphs.run(lambda x: calls.append(gc.isenabled()) or x, torch.tensor(value), shape)
+        assert buffer == value
+    assert calls == [True, False] * 2  # a run to compile the kernels, and then the capture
+    assert torch.cuda.CUDAGraph().replay.call_count == 3
+
+
+@pytest.mark.gpu
+@needs_cuda
+def test_a_graph_outlives_what_torch_compile_and_other_models_free(tmp_path):
     tiny_oracle(vocab_size=211, n_embd=768, n_head=12).save_pretrained(tmp_path)  # cuBLAS splits such sums
     engine, other = (
-        Direct(TorchBackend(open_checkpoint(tmp_path), device="cuda", step=step)) for _ in range(2)
+        Direct(TorchBackend(open_checkpoint(tmp_path), device="cuda", fused=True)) for _ in range(2)
     )
 
     def decode_a_batch(engine):
@@ -159,41 +129,46 @@ def test_a_graph_outlives_what_torch_compile_and_other_models_free(tmp_path, ste
     np.testing.assert_allclose(decode_a_batch(engine), expected, atol=1e-5)
 
 
-def test_a_full_window_of_every_batch_needs_few_graphs(small):
-    shapes = (passes.PassShape(rows, 1, pages) for rows in range(1, 257) for pages in range(1, 33))
-    assert len(set(map(TorchBackend(small.checkpoint).paged.padded_shape, shapes))) == 7 * 4
+def test_the_kernels_are_the_default_wherever_they_can_run(monkeypatch):
+    runtime = pytest.importorskip("triton.runtime")
+    cuda, driver = torch.device("cuda"), MagicMock()
+    monkeypatch.delenv("GPT2KIT_CUDA_STEP", raising=False)
+    monkeypatch.setattr(runtime, "driver", driver)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))  # a T4
+    assert triton_kernels.are_usable(cuda)
+    assert not triton_kernels.are_usable(torch.device("cpu"))
+
+    for spoil in (
+        lambda patch: patch.setenv("GPT2KIT_CUDA_STEP", "Plain"),
+        lambda patch: patch.setattr(torch.cuda, "get_device_capability", lambda device: (6, 0)),  # a P100
+        lambda patch: patch.setattr(torch.version, "cuda", None),  # AMD's build
+        lambda patch: patch.setitem(sys.modules, "triton.language.extra.cuda", None),
+        lambda patch: patch.setattr(driver.active, "get_current_target", MagicMock(side_effect=RuntimeError)),
+    ):
+        with monkeypatch.context() as patch:
+            spoil(patch)
+            assert not triton_kernels.are_usable(cuda)
 
 
-def test_only_cuda_reads_the_setting_and_its_default_is_plain(monkeypatch):
-    cuda, cpu = torch.device("cuda"), torch.device("cpu")
-    monkeypatch.delenv(backend.STEP_SETTING, raising=False)
-    assert backend.chosen_step(cuda, None) == "plain"
-    monkeypatch.setenv(backend.STEP_SETTING, "Graphs")
-    assert (backend.chosen_step(cuda, None), backend.chosen_step(cpu, None)) == ("graphs", "plain")
-    monkeypatch.setenv(backend.STEP_SETTING, "1")
-    with pytest.raises(ArgumentError, match="GPT2KIT_CUDA_STEP must be one of plain, graphs, fused"):
-        backend.chosen_step(cuda, None)
-    monkeypatch.setattr(backend, "find_spec", lambda name: None)
-    with pytest.raises(ArgumentError, match="needs Triton"):
-        backend.chosen_step(cuda, "fused")
-
-
-@pytest.mark.parametrize(("device", "step"), GPU_STEPS)
+@pytest.mark.parametrize(("device", "fused"), GPU_STEPS)
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.15)])
-def test_a_gpu_gives_the_same_logits(small, device, step, precision, tolerance):
+def test_a_gpu_gives_the_same_logits(small, device, fused, precision, tolerance):
     if (device, precision) == ("cuda", "bfloat16") and torch.cuda.get_device_capability()[0] < 8:
         pytest.skip("this card has no bfloat16")
-    engine = TorchBackend(small.checkpoint, precision, device, step=step)
+    engine = TorchBackend(small.checkpoint, precision, device, fused=fused)
     play(engine, small.oracle, CONVERSATION * 2, tolerance)
 
 
-@pytest.mark.parametrize(("device", "step"), GPU_STEPS)
-def test_a_gpu_gives_the_same_scores_though_the_caller_allows_tf32(small, device, step):
+@pytest.mark.parametrize(("device", "fused"), GPU_STEPS)
+def test_a_gpu_gives_the_same_scores_though_the_caller_allows_tf32(small, device, fused):
     runs, groups = [Chunk(None, list(range(100)), 100)], np.eye(2, 211, dtype=np.float32)
     expected = TorchBackend(small.checkpoint).logprobs(runs, range(100), 1, groups)
     torch.set_float32_matmul_precision("high")
     try:
-        found = TorchBackend(small.checkpoint, device=device, step=step).logprobs(runs, range(100), 1, groups)
+        found = TorchBackend(small.checkpoint, device=device, fused=fused).logprobs(
+            runs, range(100), 1, groups
+        )
     finally:
         torch.set_float32_matmul_precision("highest")
     for ours, theirs in zip(found, expected, strict=True):

@@ -1,18 +1,17 @@
 """The `Backend` protocol over `GPTModel`. Logits are reduced on the device, and only results come back."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gpt2kit.backends.protocol import Backend, Chunk, Floats, Ids, PageCopy, Sample, Sampling, Scores
+from gpt2kit.backends.pytorch import triton_kernels
 from gpt2kit.backends.pytorch.arithmetic import exact_arithmetic
-from gpt2kit.backends.pytorch.cuda_graphs import DecodeGraphs
 from gpt2kit.backends.pytorch.paged_model import PagedModel, speed_up_cpu_decoding
 from gpt2kit.backends.pytorch.passes import (
     MAX_DECODE_ROWS,
@@ -21,6 +20,7 @@ from gpt2kit.backends.pytorch.passes import (
     Indices,
     plan_passes,
     plan_steps,
+    to_device,
 )
 from gpt2kit.checkpoints import Checkpoint
 from gpt2kit.errors import ArgumentError, CheckpointError, check_integer
@@ -30,8 +30,6 @@ from gpt2kit.system.devices import free_memory, gpu_has_bfloat16, is_out_of_memo
 from gpt2kit.system.locks import fork_safe_lock
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
-STEP_SETTING = "GPT2KIT_CUDA_STEP"
-STEPS = ("plain", "graphs", "fused")  # the ways to run a decode step, which `docs/gpu.md` compares
 HEAD_ROWS = 512  # predictions whose logits exist at one time
 MAX_STEPS = 16  # between two looks by the host: more would hold back a stream, and run far past a text's end
 WORKING_BYTES = 3 * 2**29  # kept back from caches: the largest pass of the largest model needs this
@@ -48,7 +46,7 @@ class TorchBackend(Backend):
         precision: `"float32"` or `"bfloat16"`.
         device: `"cpu"`, `"cuda"`, `"cuda:N"` or `"mps"`.
         threads: For the CPU; by default as many as torch is set to use.
-        step: One of `STEPS`. Default: what `STEP_SETTING` asks of a CUDA device, or else `"plain"`.
+        fused: Whether to run Triton kernels. Default: wherever they can run.
         copy: With False, float32 on the CPU reads the checkpoint's own arrays, and never writes to them.
     """
 
@@ -62,7 +60,7 @@ class TorchBackend(Backend):
         device: str = "cpu",
         threads: int | None = None,
         *,
-        step: str | None = None,
+        fused: bool | None = None,
         copy: bool = True,
     ) -> None:
         if threads is not None:
@@ -78,15 +76,15 @@ class TorchBackend(Backend):
         self.max_batch = 32 if device == "cpu" else MAX_DECODE_ROWS
         self.memory_bound_rows = 1 if device == "cpu" else MAX_DECODE_TOKENS
         self.prefill_tokens = 1024 if device == "cpu" else 16384
-        self.step = chosen_step(self._device, step)
-        self.max_steps = MAX_STEPS if self.step == "fused" else 1
+        self.is_fused = triton_kernels.are_usable(self._device) if fused is None else fused
+        self._head_rows = 4 * HEAD_ROWS if self.is_fused else HEAD_ROWS  # the kernels make no copies of them
+        self.max_steps = MAX_STEPS if self.is_fused else 1
         dtype = _checked_dtype(precision, self._device)
         self._require_memory(dtype)
         with self._on_device():
             model = build_model(replace(checkpoint, tensors=checkpoint.finite_tensors), copy=copy)
-            self.paged = _model_for(self.step)(model, dtype, self._device)
-            self.graphs = None if self.step == "plain" else DecodeGraphs(self.paged)
-        if (device, precision, self.step) == ("cpu", "float32", "plain"):
+            self.paged = _model_class(self.is_fused)(model, dtype, self._device)
+        if (device, precision, self.is_fused) == ("cpu", "float32", False):
             speed_up_cpu_decoding(self.paged.model)
         self.page_bytes = self.paged.page_bytes
         self.weight_bytes = self.config.n_parameters * dtype.itemsize
@@ -123,9 +121,9 @@ class TorchBackend(Backend):
             entropies=np.empty(count, np.float32),
         )
         with self._on_device():
-            outside_groups = to_device(groups == 0, self._device)
+            members = to_device(groups, self._device)
             for outputs, logits in self._logits(chunks):
-                parts = _scores(logits, target_ids[outputs], top, outside_groups)
+                parts = _scores(self.paged, logits, target_ids[outputs], top, members)
                 for field, part in zip(scores, parts, strict=True):
                     field[outputs] = part
         return scores
@@ -139,34 +137,35 @@ class TorchBackend(Backend):
         return states
 
     def sample_steps(
-        self, chunks: Sequence[Chunk], params: Sequence[Sequence[SamplingParams]], vocabulary: int
+        self,
+        chunks: Sequence[Chunk],
+        params: Sequence[SamplingParams],
+        keys: Sequence[Iterator[int]],
+        vocabulary: int,
     ) -> list[list[int]]:
         """The host queues all the steps and waits once, so its own work is spread over many tokens."""
         from gpt2kit.backends.pytorch.triton_kernels.sampling import sample
 
-        assert self.graphs
-        model = self.paged.model
+        fused: Any = self.paged
         plan = plan_steps(chunks)
         rows, steps, _ = plan.shape
-        shape = self.paged.padded_shape(plan.shape._replace(time=1))
-        keys = np.zeros((steps, rows), np.int64)
-        for row, own in enumerate(params):
-            keys[: len(own), row] = [one.key for one in own]
-        rules = np.array([(p.temperature, p.top_k, p.top_p, p.min_p) for p, *_ in params], np.float32)
+        shape = fused.decode_shape(rows)
+        rules = np.array([(p.temperature, p.top_k, p.top_p, p.min_p) for p in params], np.float32)
 
         with self._on_device():
             inputs = to_device(np.stack([plan.at(step).packed(shape) for step in range(steps)]), self._device)
             device_rules = to_device(rules, self._device)
-            device_keys = to_device(keys, self._device)
-            sampled = device_keys.new_empty(steps, rows)
+            sampled = inputs.new_empty(steps, rows)
             for step in range(steps):
                 if step:  # the tokens come first in a step's inputs. After -1, which is no token, any will do
-                    inputs[step, :rows] = sampled[step - 1].clamp(min=0)
-                x = self.graphs.replay(inputs[step], shape)[:rows]
-                logits = model.out_head(model.final_norm(x))[:, :vocabulary]
-                sample(logits, device_rules, device_keys[step], out=sampled[step])
+                    torch.clamp(sampled[step - 1], min=0, out=inputs[step, :rows])
+                logits = fused.logits(fused.decode(inputs[step], shape)[:rows])
+                step_keys = np.array([next(own) for own in keys], np.int64)  # while the device is at work
+                sample(
+                    logits[:, :vocabulary], device_rules, to_device(step_keys, self._device), sampled[step]
+                )
             columns = sampled.cpu().numpy().T.tolist()
-        return [tokens[: len(own)] for tokens, own in zip(columns, params, strict=True)]
+        return [tokens[: len(chunk.tokens)] for tokens, chunk in zip(columns, chunks, strict=True)]
 
     def resize(self, pages: int) -> None:
         with self._on_device():
@@ -180,28 +179,28 @@ class TorchBackend(Backend):
     def available_bytes(self) -> int:
         return max(0, free_memory(self._device) - self._kept_back)
 
-    def _hidden_states(
+    def _residual_streams(
         self, chunks: Sequence[Chunk], layers: Sequence[int]
     ) -> Iterator[tuple[Indices, list[Tensor]]]:
         """A pass at a time: the places of some of the call's outputs, and their states on the device."""
-        for one in plan_passes(chunks, decodes_prompts=self.step == "fused"):
-            if self.graphs and one.shape.time == 1 and one.shape.pages:
-                states = [self.graphs.forward(one)]
-            else:
-                states = self.paged.forward(to_device(one.packed(one.shape), self._device), one.shape, layers)
-            states = [_select_rows(x, one.wanted) for x in states]
-            final_norm, last = self.paged.model.final_norm, self.config.n_layers
-            yield (
-                one.outputs,
-                [final_norm(x) if layer == last else x for layer, x in zip(layers, states, strict=True)],
-            )
+        for one in plan_passes(chunks, decodes_prompts=self.is_fused):
+            yield one.outputs, [_select_rows(x, one.wanted) for x in self.paged.run(one, layers)]
+
+    def _hidden_states(
+        self, chunks: Sequence[Chunk], layers: Sequence[int]
+    ) -> Iterator[tuple[Indices, list[Tensor]]]:
+        """The same, but the last layer's are after the final norm."""
+        final_norm, last = self.paged.model.final_norm, self.config.n_layers
+        for outputs, states in self._residual_streams(chunks, layers):
+            pairs = zip(layers, states, strict=True)
+            yield outputs, [final_norm(x) if layer == last else x for layer, x in pairs]
 
     def _logits(self, chunks: Sequence[Chunk]) -> Iterator[tuple[Indices, Tensor]]:
         """The same for logits."""
-        for outputs, (hidden,) in self._hidden_states(chunks, [self.config.n_layers]):
-            for first in range(0, len(outputs), HEAD_ROWS):
-                rows = slice(first, first + HEAD_ROWS)
-                yield outputs[rows], self.paged.model.out_head(hidden[rows])
+        for outputs, (x,) in self._residual_streams(chunks, [self.config.n_layers]):
+            for first in range(0, len(outputs), self._head_rows):
+                rows = slice(first, first + self._head_rows)
+                yield outputs[rows], self.paged.logits(x[rows])
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
@@ -227,8 +226,8 @@ class TorchBackend(Backend):
             )
 
 
-def _model_for(step: str) -> type[PagedModel]:
-    if step != "fused":
+def _model_class(is_fused: bool) -> type[PagedModel]:
+    if not is_fused:
         return PagedModel
     from gpt2kit.backends.pytorch.fused import FusedModel  # which imports Triton
 
@@ -241,23 +240,6 @@ def _checked_dtype(precision: str, device: torch.device) -> torch.dtype:
     if precision == "bfloat16" and device.type != "cpu" and not gpu_has_bfloat16(device):
         raise ArgumentError(f"device {device} has no bfloat16 arithmetic: use precision 'float32'")
     return DTYPES[precision]
-
-
-def chosen_step(device: torch.device, step: str | None) -> str:
-    """Which of `STEPS` to take: `step`, or else what the environment variable asks of a CUDA device."""
-    if step is None:
-        step = (os.environ.get(STEP_SETTING, "").strip().lower() if device.type == "cuda" else "") or "plain"
-    if step not in STEPS:
-        raise ArgumentError(f"{STEP_SETTING} must be one of {', '.join(STEPS)}, not {step!r}")
-    if step == "fused" and find_spec("triton") is None:
-        raise ArgumentError(f"{STEP_SETTING}=fused needs Triton: install it, or set {STEP_SETTING}=graphs")
-    return step
-
-
-def to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    """`array` as a tensor on `device`."""
-    # CUDA takes its own copy of an unpinned array before it returns, and need not wait. MPS does not.
-    return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
 
 
 def _select_rows(rows: Tensor, wanted: Indices) -> Tensor:
@@ -283,24 +265,21 @@ def _rows_for_host(logits: Tensor, top_k: Indices) -> list[tuple[Floats, Ids | N
     return [found[row] for row in range(len(logits))]
 
 
-def _scores(logits: Tensor, targets: Indices, top: int, outside_groups: Tensor) -> Scores:
-    """`Backend.logprobs` for rows of logits. `outside_groups` is True for each token that a group lacks."""
-    logprobs = logits.log_softmax(-1)
-    finite = logprobs.clamp(min=torch.finfo(logprobs.dtype).min)  # so that 0 * log 0 is 0
-    columns = [
-        logprobs.gather(1, to_device(targets[:, None], logits.device))[:, 0],
-        -torch.linalg.vecdot(logprobs.exp(), finite),
-        *(logprobs.masked_fill(outside, -torch.inf).logsumexp(1) for outside in outside_groups),
-    ]
-    figures = torch.stack(columns, 1).cpu().numpy()  # one copy, so one wait
-    values, ids = _top_k(logprobs, top)
-    order = np.lexsort((ids, -values))
+def _scores(model: PagedModel, logits: Tensor, targets: Indices, top: int, groups: Tensor) -> Scores:
+    """`Backend.logprobs` for rows of logits, which may be overwritten."""
+    top_logits, top_ids = _top_k(logits, top)
+    target_logits = logits.gather(1, to_device(targets[:, None], logits.device))
+    probabilities, statistics = model.softmax(logits)
+    group_logprobs = (probabilities @ groups.T).log()
+    columns = torch.cat((statistics, target_logits, group_logprobs), 1).cpu().numpy()  # one copy, so one wait
+    highest, log_total, entropy, target_logit, *_ = columns.T
+    order = np.lexsort((top_ids, -top_logits))
     return Scores(
-        logprobs=figures[:, 0],
-        top_ids=np.take_along_axis(ids, order, 1),
-        top_logprobs=np.take_along_axis(values, order, 1),
-        group_logprobs=figures[:, 2:],
-        entropies=figures[:, 1],
+        logprobs=target_logit - highest - log_total,
+        top_ids=np.take_along_axis(top_ids, order, 1),
+        top_logprobs=np.take_along_axis(top_logits, order, 1) - highest[:, None] - log_total[:, None],
+        group_logprobs=columns[:, 4:],
+        entropies=entropy,
     )
 
 

@@ -7,27 +7,23 @@ replay it.
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from gpt2kit.backends.pytorch.passes import PAGE_SIZE, PassShape, pool_index, power_of_two
+from gpt2kit.backends.pytorch.passes import PAGE_SIZE, ForwardPass, PassShape, pool_index, to_device
 from gpt2kit.model import GPTModel, MultiHeadAttention
-
-FEWEST_ROWS = 8  # in a graph for more than one
-FEWEST_PAGES = 4
 
 
 class AttentionMetadata(NamedTuple):
     """Where one forward pass writes and reads the KV cache. It is the same for every layer."""
 
+    shape: PassShape
+    positions: Tensor  # [rows * time]
     slots: Tensor  # [rows * time], each new token's place: page * page_size + offset
-    # The pages of each row in turn. A slice is read in place. None: every row starts a sequence (prefill).
-    pages: Tensor | slice | None = None
-    span: int | None = None  # how many tokens each row reads; None: all that its pages hold
-    mask: Tensor | None = None  # [rows, 1, time, span], 0 where a token may look and -inf elsewhere
+    page_table: Tensor  # [rows, pages]
 
 
 class LayerCache:
@@ -37,26 +33,27 @@ class LayerCache:
         self.keys = layer.W_key.weight.new_zeros(pages, page_size, layer.num_heads, layer.head_dim)
         self.values = torch.zeros_like(self.keys)
 
+    def store_and_attend(
+        self, metadata: AttentionMetadata, queries: Tensor, keys: Tensor, values: Tensor
+    ) -> Tensor:
+        """Each of the three is [rows, heads, time, head_dim]."""
+        for stored, new in ((self.keys, keys), (self.values, values)):
+            stored.flatten(0, 1).index_put_((metadata.slots,), new.transpose(1, 2).flatten(0, 1))
+        return self.attend(metadata, queries, keys, values)
+
     def attend(self, metadata: AttentionMetadata, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """Stores the new keys and values, and then attends to all. Each is [rows, heads, time, head_dim]."""
-        _write(self.keys, metadata, keys)
-        _write(self.values, metadata, values)
-        if metadata.pages is None:
+        """Attends to all of each row's tokens. The new keys and values must be in the cache already."""
+        rows, time, pages = metadata.shape
+        if not pages:
             return F.scaled_dot_product_attention(queries, keys, values, is_causal=True)
 
-        keys = _read(self.keys, metadata, len(queries))  # [rows, heads, span, head_dim]
-        values = _read(self.values, metadata, len(queries))
-        return F.scaled_dot_product_attention(queries, keys, values, attn_mask=metadata.mask)
+        def read(stored: Tensor) -> Tensor:  # [rows, heads, pages * page_size, head_dim]
+            listed = stored.index_select(0, metadata.page_table.flatten())
+            return listed.view(rows, -1, *stored.shape[2:]).transpose(1, 2)
 
-
-def _write(stored: Tensor, metadata: AttentionMetadata, new: Tensor) -> None:
-    stored.flatten(0, 1).index_put_((metadata.slots,), new.transpose(1, 2).flatten(0, 1))
-
-
-def _read(stored: Tensor, metadata: AttentionMetadata, rows: int) -> Tensor:
-    pages = metadata.pages
-    listed = stored.index_select(0, pages) if isinstance(pages, Tensor) else stored[pages]
-    return listed.view(rows, -1, *stored.shape[2:])[:, : metadata.span].transpose(1, 2)
+        cached_positions = torch.arange(pages * PAGE_SIZE, device=queries.device)
+        is_seen = cached_positions <= metadata.positions.view(rows, 1, time, 1)
+        return F.scaled_dot_product_attention(queries, read(self.keys), read(self.values), is_seen)
 
 
 class PagedModel:
@@ -76,7 +73,6 @@ class PagedModel:
         self.model = model.requires_grad_(False).to(device)
         self.layers = [LayerCache(layer, pool_index(0), PAGE_SIZE) for layer in model.attention_layers]
         self.page_bytes = sum(layer.keys.nbytes + layer.values.nbytes for layer in self.layers)
-        self.version = 0  # changes whenever the pool's tensors move
 
     def resize(self, pages: int) -> None:
         """A layer at a time, so that growing takes little more memory than its result."""
@@ -86,7 +82,6 @@ class PagedModel:
             new[: len(old)] = old[: len(new)]
             return new
 
-        self.version += 1
         for layer in self.layers:
             layer.keys = resized(layer.keys)
             layer.values = resized(layer.values)
@@ -97,36 +92,41 @@ class PagedModel:
             for stored in (layer.keys, layer.values):
                 stored.index_put_((pages[1],), stored.index_select(0, pages[0]))
 
+    def run(self, one: ForwardPass, layers: Sequence[int]) -> list[Tensor]:
+        """The residual stream after each of these numbers of blocks, as [rows * time, emb_dim]."""
+        return self.forward(to_device(one.packed(one.shape), self.device), one.shape, layers)
+
     def forward(self, packed: Tensor, shape: PassShape, layers: Sequence[int]) -> list[Tensor]:
-        """The residual stream after each of these numbers of blocks, as [rows * time, emb_dim].
-
-        `packed` is from `ForwardPass.packed`.
-        """
-        rows, time, pages = shape
+        """The same, for inputs from `ForwardPass.packed` that are on the device."""
         tokens, positions, slots, page_table = shape.unpack(packed)
-        metadata = AttentionMetadata(slots)
-        if pages:
-            future = torch.arange(pages * PAGE_SIZE, device=self.device) > positions.view(rows, 1, time, 1)
-            mask = torch.zeros_like(future, dtype=self.dtype).masked_fill_(future, -torch.inf)
-            metadata = AttentionMetadata(slots, page_table, mask=mask)
-
-        x = self.model.embed(tokens.view(rows, time), positions.view(rows, time))
+        metadata = AttentionMetadata(shape, positions, slots, page_table.view(shape.rows, shape.pages))
+        x = self.model.embed(tokens, positions)
         states = {0: x}
-        with self.model.override_attention(partial(layer.attend, metadata) for layer in self.layers):
-            for number, block in enumerate(list(self.model.trf_blocks)[: max(layers)], 1):
-                x = block(x)
-                if number in layers:
-                    states[number] = x
-        return [states[number].flatten(0, 1) for number in layers]
+        for number in range(max(layers)):
+            x = self._block(number, x, metadata)
+            if number + 1 in layers:
+                states[number + 1] = x
+        return [states[number] for number in layers]
 
-    def padded_shape(self, shape: PassShape) -> PassShape:
-        """The shape of the CUDA graph that serves a decode step of this shape."""
-        rows = 1 if shape.rows == 1 else max(FEWEST_ROWS, power_of_two(shape.rows))
-        return PassShape(rows, 1, max(FEWEST_PAGES, power_of_two(shape.pages)))
+    def logits(self, x: Tensor) -> Tensor:
+        """From the residual stream after the last block."""
+        return self.model.out_head(self.model.final_norm(x))
 
-    def decode(self, packed: Tensor, shape: PassShape) -> Tensor:
-        """`forward` through every block, for a decode step of a padded shape."""
-        return self.forward(packed, shape, [len(self.layers)])[0]
+    def softmax(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """The probabilities, perhaps in the logits' own memory, and three figures for each row.
+
+        Those are its highest logit, the log of `sum(exp(logits - highest))`, and its entropy.
+        """
+        logprobs = logits.log_softmax(1)
+        log_totals = -logprobs.amax(1)
+        probabilities = logprobs.exp_()
+        entropies = torch.special.entr(probabilities).sum(1)
+        return probabilities, torch.stack((logits.amax(1), log_totals, entropies), 1)
+
+    def _block(self, number: int, x: Tensor, metadata: AttentionMetadata) -> Tensor:
+        block: Any = self.model.trf_blocks[number]  # torch cannot tell a type checker what it holds
+        block.att.attend_override = partial(self.layers[number].store_and_attend, metadata)
+        return block(x.view(metadata.shape.rows, metadata.shape.time, -1)).flatten(0, 1)
 
 
 def speed_up_cpu_decoding(model: nn.Module) -> None:

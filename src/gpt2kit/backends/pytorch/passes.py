@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -27,6 +28,10 @@ class PassShape(NamedTuple):
     rows: int
     time: int
     pages: int  # 0: a prefill in which every row starts a sequence, so nothing is read from the cache
+
+    @property
+    def is_decode(self) -> bool:
+        return self.time == 1 and self.pages > 0
 
     def unpack(self, packed: Tensor) -> tuple[Tensor, ...]:
         """The tokens, positions, slots and page table in `ForwardPass.packed`, each flat."""
@@ -68,6 +73,12 @@ class _Row(NamedTuple):
     tokens: Sequence[int]
     start: int
     outputs: range  # places among the call's outputs, for the last tokens
+
+
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    """`array` as a tensor on `device`."""
+    # CUDA takes its own copy of an unpinned array before it returns, and need not wait. MPS does not.
+    return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
 
 
 def pool_index(page: int) -> int:
