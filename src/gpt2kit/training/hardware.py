@@ -38,12 +38,18 @@ def has_bfloat16(device: torch.device) -> bool:
     )
 
 
+def _has_float16(device: torch.device) -> bool:
+    """On tensor cores, as NVIDIA's cards have from Volta on."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 7
+
+
 def check_precision(precision: str, device: torch.device) -> None:
     """Refuses arithmetic that the device lacks."""
     supported = {
         "auto": True,
         "float32": True,
         "bfloat16": has_bfloat16(device),
+        "float16": _has_float16(device),
         "int16": device.type == "cpu" and isa.HAS_INT16_DOT,
     }
     if not supported.get(precision):
@@ -57,7 +63,9 @@ def arithmetic(precision: str, device: torch.device, config: GPTConfig) -> torch
         return getattr(torch, precision)
     if device.type == "cpu" and _int16_is_fastest(config):
         return torch.int16
-    return torch.bfloat16 if has_bfloat16(device) else torch.float32
+    if has_bfloat16(device):
+        return torch.bfloat16
+    return torch.float16 if _has_float16(device) else torch.float32
 
 
 def _int16_is_fastest(config: GPTConfig) -> bool:
@@ -181,7 +189,7 @@ def bytes_per_token(
     config: GPTConfig, n_frozen_blocks: int, longest: int, dtype: torch.dtype, device: torch.device
 ) -> int:
     """What the backward pass needs kept, in the head and the blocks above the frozen ones."""
-    itemsize = 2 if dtype == torch.bfloat16 else 4  # int16 keeps its activations in float32
+    itemsize = 4 if dtype == torch.int16 else dtype.itemsize  # int16 keeps its activations in float32
     block = 6 * 4 * config.emb_dim  # the residual stream and its norms, which are always float32
     block += itemsize * (5 * config.emb_dim + 2 * config.inner_dim)
     if device.type != "cuda" and (config.drop_rate or device.type == "mps" or dtype == torch.bfloat16):

@@ -21,6 +21,8 @@ from gpt2kit.training.cpu_ops import CpuOperations, matmul, softmax_and_logsumex
 from gpt2kit.training.examples import NO_TARGET, Example
 
 _CPU_SLICE = 2048  # rows of the head at a time, so that their logits stay in the processor's cache
+_GPU_MULTIPLE = 64  # cuBLAS is five times as slow on all 50,257 rows, so the last few are a slice apart
+HALF_PRECISIONS = (torch.bfloat16, torch.float16)
 
 
 class PackedBatch(NamedTuple):
@@ -164,9 +166,9 @@ class Objective(nn.Module):
         device = batch.tokens.device.type
         attends = [partial(attend_packed, layer.attend, batch) for layer in model.attention_layers]
         with model.override_attention(attends), attention_without_cudnn(), ExitStack() as stack:
-            if self.dtype == torch.bfloat16:
+            if self.dtype in HALF_PRECISIONS:
                 stack.enter_context(torch.autocast(device, self.dtype, cache_enabled=False))
-            if self.dtype != torch.float32 and device == "cpu":
+            if self.dtype in (torch.bfloat16, torch.int16) and device == "cpu":
                 stack.enter_context(CpuOperations(self.dtype))
             if device == "cpu" and model.out_head.weight is model.tok_emb.weight:
                 stack.callback(setattr, model.tok_emb, "sparse", model.tok_emb.sparse)
@@ -190,10 +192,10 @@ class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, dtype: torch.dtype) -> Tensor:
         ctx.dtype = dtype
-        ctx.slice = _CPU_SLICE if head.is_cpu else len(head)
+        ctx.slice = _CPU_SLICE if head.is_cpu else max(_GPU_MULTIPLE, len(head) - len(head) % _GPU_MULTIPLE)
         # GPT-2's logits lie near -100, where bfloat16 steps by 0.5. Taking the mean row from the head
         # brings them near 0, and since it moves all of a position's logits alike, no probability changes.
-        mean_row = head.mean(0) if dtype == torch.bfloat16 else None
+        mean_row = head.mean(0) if dtype in HALF_PRECISIONS else None
         target_logits = hidden.new_zeros(len(hidden), 1)
         softmaxes, logsumexps = [], []
         for number, rows in enumerate(head.split(ctx.slice)):
@@ -219,9 +221,9 @@ class _LinearCrossEntropy(torch.autograd.Function):
         for number, softmax in enumerate(softmaxes):
             rows = slice(number * ctx.slice, (number + 1) * ctx.slice)
             column, is_inside = _locate(targets, rows.start, softmax.shape[1])
-            d_logits = softmax * (shares[number] * d_losses)[:, None]
-            d_logits.scatter_(1, column, torch.where(is_inside, at_targets, d_logits.gather(1, column)))
-            d_logits = d_logits.to(softmax.dtype)
+            d_logits = torch.mul(softmax, (shares[number] * d_losses)[:, None], out=torch.empty_like(softmax))
+            at_columns = torch.where(is_inside, at_targets, d_logits.gather(1, column))
+            d_logits.scatter_(1, column, at_columns.to(d_logits.dtype))
             # The head's rows share a large mean, which cancels only if each row of d_logits still sums to 0.
             matmul(d_logits, _centred(head[rows], mean_row), ctx.dtype, add_to=d_hidden, keep_sums=True)
             if head.requires_grad:

@@ -156,7 +156,8 @@ class FinetuneOptions(LoadOptions, total=False):
     ]
     device: Annotated[str | None, _machine("auto, cpu, cuda, cuda:1 or mps.", "auto", check=_as_text)]
     precision: Annotated[
-        Literal["auto", "float32", "bfloat16", "int16"] | None, _machine("Of the matrix products.", "auto")
+        Literal["auto", "float32", "bfloat16", "float16", "int16"] | None,
+        _machine("Of the matrix products.", "auto"),
     ]
     micro_batch_size: Annotated[
         int | None, _machine("Examples computed at once, to accumulate gradients. Default: what fits.", low=1)

@@ -28,20 +28,26 @@ _NEWTON_SCHULZ = (
     (3.3184, -2.4885, 0.5100),
 )
 _MOST_STACKED = 2**23  # weights that Muon updates at once
+# float16 holds only numbers from 6e-8 to 65,504, so the loss is scaled up before the backward pass, and the
+# gradients down after it. A step whose gradients overflow is skipped, and lowers the scale.
+_FIRST_LOSS_SCALE = 4.0  # for each target
+_LOSS_SCALE_GROWTH = 2 ** (1 / 500)  # in a step that does not overflow
 
 
-def orthogonalize(matrices: Tensor) -> Tensor:
+def orthogonalize(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """For each matrix U @ S @ V.T of [count, rows, columns], roughly U @ V.T: its singular values become 1.
 
     A Newton-Schulz step is x = a * x + (b * gram + c * gram @ gram) @ x, where gram = x @ x.T. It changes
     each singular value s to a * s + b * s**3 + c * s**5, which brings small ones up towards 1.
     """
     if matrices.shape[1] > matrices.shape[2]:  # the other way round, `gram` is smaller
-        return orthogonalize(matrices.mT).mT
+        return orthogonalize(matrices.mT, dtype).mT
+    if dtype == torch.float16:  # a small gradient's squares would be rounded to 0
+        matrices = matrices / (torch.linalg.matrix_norm(matrices, keepdim=True) + 1e-30)
+    matrices = matrices.to(dtype)
     gram = matrices @ matrices.mT
-    bound = (
-        1.02 * torch.linalg.matrix_norm(gram, keepdim=True) + 1e-30
-    )  # on the largest singular value squared
+    # A bound on the largest singular value squared.
+    bound = 1.02 * torch.linalg.matrix_norm(gram, keepdim=True) + max(1e-30, torch.finfo(dtype).tiny)
     x, gram = matrices * bound.rsqrt(), gram / bound  # the polynomials work on singular values up to 1
     for number, (a, b, c) in enumerate(_NEWTON_SCHULZ):
         gram = x @ x.mT if number else gram
@@ -58,7 +64,7 @@ class Trainer:
     Args:
         model: It is changed in place.
         optimizer: `"adamw"`, or `"muon"`: Muon for the blocks' matrices, and AdamW for the other weights.
-        precision: Of the matrix products: `"auto"`, `"float32"`, `"bfloat16"` or `"int16"`.
+        precision: Of the matrix products: `"auto"`, `"float32"`, `"bfloat16"`, `"float16"` or `"int16"`.
         weight_decay: On matrices only.
         clip: The greatest gradient norm, or 0 for any.
         micro_batch_tokens: The most tokens computed at once. A larger batch's gradients are accumulated.
@@ -107,6 +113,8 @@ class Trainer:
                 "exp_avg": torch.zeros_like(weight),
                 "exp_avg_sq": torch.zeros_like(weight),
             }
+        self._scales_loss = self.objective.dtype == torch.float16
+        self._loss_scale = torch.full((), _FIRST_LOSS_SCALE, device=self.device)
         self.ddp = None
         if self.world.size > 1:
             self.ddp = DistributedDataParallel(self.objective, gradient_as_bucket_view=True)
@@ -131,16 +139,22 @@ class Trainer:
         # A process left without an example must still join in the exchange of gradients.
         parts = list(self._micro_batches(mine or examples[:1]))
         weight = 1 / n_targets if mine else 0.0
+        scale = self._loss_scale * n_targets if self._scales_loss else 1.0
         total = torch.zeros((), device=self.device)
         for part in parts:
             with self.ddp.no_sync() if self.ddp and part is not parts[-1] else nullcontext():
                 loss = (self.ddp or self.objective)(self._packed(part, self.prefix_share)) * weight
-                (loss * self.world.size).backward()  # DDP takes the mean of the processes
+                (loss * (scale * self.world.size)).backward()  # DDP takes the mean of the processes
             total += loss.detach()
         with torch.no_grad():
-            divisor = self._clipping_divisor()
-            self._adamw_update(learning_rate, divisor)
-            self._muon_update(learning_rate, divisor)
+            norm = self._gradient_norm() / scale
+            # Dividing the gradients during the update saves a pass over them.
+            divisor = scale * ((norm + 1e-6) / (self.clip or torch.inf)).clamp(min=1)
+            overflowed = ~norm.isfinite() if self._scales_loss else None
+            if overflowed is not None:
+                self._loss_scale *= torch.where(overflowed, 0.25, _LOSS_SCALE_GROWTH)
+            self._adamw_update(learning_rate, divisor, overflowed)
+            self._muon_update(learning_rate, divisor, overflowed)
         self._clear_gradients()
         return self.world.all_reduce(total)
 
@@ -187,29 +201,26 @@ class Trainer:
     def _gradients(self, names: Iterable[str]) -> list[Any]:
         return [self.trained[name].grad for name in names]
 
-    def _clipping_divisor(self) -> Tensor | None:
-        """What the gradients must still be divided by. Dividing during the update saves a pass over them."""
-        if not self.clip:
-            return None
-        if self.device.type != "cpu":
-            torch.nn.utils.clip_grad_norm_(self.trained.values(), self.clip)
-            return None
+    def _gradient_norm(self) -> Tensor:
         flat = [gradient.flatten() for gradient in self._gradients(self.trained) if gradient is not None]
-        norm = torch.stack([values @ values for values in flat]).sum().sqrt()
-        return ((norm + 1e-6) / self.clip).clamp(min=1)
+        if self.device.type != "cpu":
+            return torch.nn.utils.get_total_norm(flat)
+        return torch.stack([values @ values for values in flat]).sum().sqrt()  # the faster way on a CPU
 
-    def _adamw_update(self, learning_rate: float, divisor: Tensor | None) -> None:
+    def _adamw_update(self, learning_rate: float, divisor: Tensor, overflowed: Tensor | None) -> None:
         """This is PyTorch's function and not its class, which takes over a second to import."""
+        can_divide = self.device.type != "mps"  # its kernel has no `grad_scale`
         for decays, group in self._adamw_groups.items():
             names = [name for name in group if self.trained[name].grad is not None]
             adamw(
                 params=[self.trained[name] for name in names],
-                grads=self._gradients(names),
+                grads=[gradient if can_divide else gradient / divisor for gradient in self._gradients(names)],
                 exp_avgs=[self._moments[name]["exp_avg"] for name in names],
                 exp_avg_sqs=[self._moments[name]["exp_avg_sq"] for name in names],
                 max_exp_avg_sqs=[],
                 state_steps=[self._moments[name]["step"] for name in names],
-                grad_scale=divisor,
+                grad_scale=divisor if can_divide else None,
+                found_inf=None if overflowed is None else overflowed.float(),
                 lr=learning_rate,
                 weight_decay=self.weight_decay if decays else 0.0,
                 beta1=0.9,
@@ -220,7 +231,7 @@ class Trainer:
                 maximize=False,
             )
 
-    def _muon_update(self, learning_rate: float, divisor: Tensor | None) -> None:
+    def _muon_update(self, learning_rate: float, divisor: Tensor, overflowed: Tensor | None) -> None:
         """Muon (Jordan and others, 2024) is gradient descent with Nesterov momentum, orthogonalized.
 
         A few directions dominate a matrix's gradient. Once it is orthogonalized, the rare directions learn
@@ -231,15 +242,17 @@ class Trainer:
             at_once = max(1, _MOST_STACKED // shape.numel())
             for first in range(0, len(group), at_once):
                 names = group[first : first + at_once]
-                gradients = torch.stack(self._gradients(names))
-                if divisor is not None:
-                    gradients /= divisor
-                for name, gradient in zip(names, gradients, strict=True):
-                    momentum = self._moments[name]["momentum"].lerp_(gradient, 1 - _MUON_MOMENTUM)
-                    gradient.lerp_(momentum, _MUON_MOMENTUM)
-                for name, update in zip(names, orthogonalize(gradients.to(dtype)), strict=True):
-                    weight = self.trained[name].mul_(1 - learning_rate * self.weight_decay)
-                    weight.sub_(update, alpha=learning_rate * 0.2 * max(shape) ** 0.5)
+                weights = [self.trained[name] for name in names]
+                momenta = [self._moments[name]["momentum"] for name in names]
+                gradients = torch.stack(self._gradients(names)).div_(divisor)
+                if overflowed is not None:  # the step then follows the momentum alone
+                    gradients.masked_fill_(overflowed, 0)
+                # A `_foreach` function does the same to each tensor of a list, and on a GPU in one kernel.
+                torch._foreach_lerp_(momenta, gradients.unbind(), 1 - _MUON_MOMENTUM)
+                torch._foreach_lerp_(gradients.unbind(), momenta, _MUON_MOMENTUM)
+                updates = orthogonalize(gradients, dtype).float().contiguous().unbind()
+                torch._foreach_mul_(weights, 1 - learning_rate * self.weight_decay)
+                torch._foreach_sub_(weights, updates, alpha=learning_rate * 0.2 * max(shape) ** 0.5)
 
     def _clear_gradients(self) -> None:
         """The blocks' gradients and the activations take turns in the same memory. The head's is too big."""
