@@ -19,7 +19,6 @@ import gpt2kit
 from gpt2kit import textbook
 from gpt2kit.checkpoints import describe, open_checkpoint
 from gpt2kit.checkpoints.formats import tensorflow
-from gpt2kit.checkpoints.formats.tensorflow import FormatError
 from gpt2kit.checkpoints.saving import textbook_config
 
 TINY = Path(__file__).with_name("tensorflow_tiny")
@@ -93,7 +92,7 @@ def test_without_hparams_the_heads_are_asked_for(tensorflow_folder):
 
 def test_a_flipped_byte_in_any_weight_names_the_file(tensorflow_folder):
     for name in np.load(TINY / "expected.npz"):
-        entry = tensorflow.read_index(TABLE).entries[f"model/{name}"]
+        entry = tensorflow.read_index(TABLE)[1][f"model/{name}"]
         flip(tensorflow_folder / DATA, entry.offset + entry.size - 1)
         with pytest.raises(gpt2kit.Error, match=f"{DATA} is damaged .*{name} fails its checksum"):
             read_all(tensorflow_folder)
@@ -104,7 +103,7 @@ def test_a_flipped_byte_in_any_weight_names_the_file(tensorflow_folder):
 
 def test_every_flipped_byte_of_the_index_is_caught():
     for position in range(len(TABLE)):
-        with pytest.raises(FormatError):
+        with pytest.raises(ValueError):
             tensorflow.read_index(TABLE[:position] + bytes([TABLE[position] ^ 0x10]) + TABLE[position + 1 :])
 
 

@@ -1,11 +1,11 @@
 """Reading JSON and pickles as plain data, and saying what is wrong with a file that cannot be read."""
 
-import io
 import json
 import pickle
 import re
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, NoReturn
@@ -48,6 +48,24 @@ def damaged(path: Path, detail: object) -> CheckpointError:
     return CheckpointError(f"{path} is damaged or cut short ({summary}): {remedy}")
 
 
+@contextmanager
+def parsing(path: Path, summary: str) -> Iterator[None]:
+    """Report any error inside this `with` as damage to the file. Damage surfaces as nearly any type."""
+    first_bytes(path)
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except Exception as error:
+        raise damaged(path, f"{summary}: {error}") from None
+
+
+def require(condition: object, otherwise: str) -> None:
+    """Inside `parsing`, state a rule of the file's format, and what to say if the file breaks it."""
+    if not condition:
+        raise ValueError(otherwise)
+
+
 def read_side_file(path: Path, limit: int = _LARGEST_SIDE_FILE) -> bytes:
     """All of a file that is small beside the weights: settings, an index or a vocabulary."""
     first_bytes(path)
@@ -60,24 +78,10 @@ def read_json(path: Path | None) -> dict[str, Any]:
     """A file's JSON object; an empty one for no file."""
     if path is None:
         return {}
-    try:
+    with parsing(path, "not JSON"):
         content = json.loads(read_side_file(path))
-    except (ValueError, RecursionError) as error:
-        raise damaged(path, f"not JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise damaged(path, "not a JSON object")
+        require(isinstance(content, dict), "it holds no object")
     return content
-
-
-def read_pickled_data(path: Path) -> Any:
-    """The plain data in a small pickle, such as nanoGPT's meta.pkl. Nothing in it is run."""
-    stream = io.BytesIO(read_side_file(path))
-    try:
-        return DataUnpickler(stream, {}, partial(_refuse, "persistent_load")).load()
-    except WouldRunCode as function:
-        raise CheckpointError(f"{path} is refused, because loading it would run code ({function})") from None
-    except Exception as error:  # damage surfaces as nearly any type
-        raise damaged(path, f"not a pickle: {error}") from None
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
@@ -85,18 +89,13 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
     path.write_bytes(json.dumps(content, indent=2).encode() + b"\n")
 
 
-class WouldRunCode(Exception):
-    """The pickle calls the function that is this error's message."""
-
-
 # The base is the unpickler written in Python. The one in C allocates whatever a damaged file asks for.
 class DataUnpickler(pickle._Unpickler):
     """Imports nothing that a pickle names, so nothing in it can run. An object becomes a dict of attributes.
 
     Args:
-        stream: At the start of a pickle.
+        file: An open file, at the start of a pickle.
         known: By full name, what to give in place of a class or function. A function must be harmless.
-        persistent_load: Gives what the pickle refers to outside itself.
     """
 
     # A bytearray is read as bytes: Python would first fill one of whatever length a damaged file states.
@@ -104,12 +103,10 @@ class DataUnpickler(pickle._Unpickler):
         pickle.BYTEARRAY8[0]: pickle._Unpickler.dispatch[pickle.BINBYTES8[0]]
     }
 
-    def __init__(
-        self, stream: IO[bytes], known: Mapping[str, Any], persistent_load: Callable[[Any], Any]
-    ) -> None:
-        super().__init__(stream, encoding="utf-8", errors="replace")
+    def __init__(self, file: IO[bytes], known: Mapping[str, Any]) -> None:
+        super().__init__(file, encoding="utf-8", errors="replace")
         self._known = {"collections.OrderedDict": OrderedDict, **known}
-        self.persistent_load = persistent_load  # type: ignore[assignment, method-assign]
+        self._file_name = file.name
 
     def find_class(self, module: str, name: str) -> Any:
         full_name = f"{'builtins' if module == '__builtin__' else module}.{name}"
@@ -119,7 +116,7 @@ class DataUnpickler(pickle._Unpickler):
         is_class = name.rpartition(".")[2].lstrip("_")[:1].isupper()
         if is_class or _DATA_FUNCTIONS.fullmatch(full_name):
             return type(full_name, (_StandIn,), {})
-        return partial(_refuse, full_name)
+        return partial(_refuse, self._file_name, full_name)
 
 
 class _StandIn(dict[object, object]):
@@ -141,5 +138,8 @@ class _StandIn(dict[object, object]):
     append = extend
 
 
-def _refuse(function: str, *arguments: object) -> NoReturn:
-    raise WouldRunCode(function)
+def _refuse(file_name: str, function: str, *arguments: object) -> NoReturn:
+    raise CheckpointError(
+        f"{file_name} is refused, because loading it would run code ({function}): "
+        "save only data in it, as torch.save(model.state_dict(), ...) does"
+    )

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from string import ascii_uppercase
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -156,6 +157,11 @@ class LazyTensors(LazyMapping[Floats]):
             return None
         hashes = [file.content_hash() for file in self._files]
         return digest(hashes, self._settings, source_digest("checkpoints/**/*", "config"))
+
+
+def item_size(dtype: str) -> int:
+    """The bytes of one value. safetensors' name for a type ends with its bits, as "BF16" does."""
+    return int(dtype.lstrip(ascii_uppercase)) // 8
 
 
 def not_floats(path: object, dtype: object) -> CheckpointError:

@@ -282,7 +282,8 @@ def _read_vocabulary(path: Path, settings: Mapping[str, Any]) -> Tokenizer:
                 f"if it makes no difference, delete it from tokenizer_config.json; or else {_REMEDY}"
             )
     if files.first_bytes(path).startswith(b"\x80") or path.suffix == ".pkl":  # a pickle
-        meta = files.read_pickled_data(path)
+        with files.parsing(path, "not a pickle"), path.open("rb") as file:
+            meta = files.DataUnpickler(file, {}).load()
         tokenizer = _of_characters(meta.get("stoi") if isinstance(meta, dict) else None, path)
         settings = {key: meta[key] for key in meta.keys() - {"stoi", "itos", "vocab_size"}} | dict(settings)
     elif path.suffix.lower() == ".txt" and path.name != "vocab.txt":
@@ -338,11 +339,8 @@ def _of_characters(characters: Any, origin: object) -> Tokenizer:
 
 def _read_tokenizer_json(path: Path) -> tokenizers.Tokenizer:
     """The library's own format, which holds the rules that split text as well."""
-    files.first_bytes(path)
-    try:
+    with files.parsing(path, "not a tokenizer"):
         return tokenizers.Tokenizer.from_file(str(path))
-    except Exception as error:  # the library raises no narrower type
-        raise files.damaged(path, f"not a tokenizer: {error}") from None
 
 
 def _read_byte_level_bpe(vocabulary: Path) -> tokenizers.Tokenizer:

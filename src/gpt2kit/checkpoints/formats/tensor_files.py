@@ -9,56 +9,52 @@
 import json
 import math
 import os
+import re
 import struct
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from gpt2kit.checkpoints.files import DataUnpickler, WouldRunCode, damaged, first_bytes
-from gpt2kit.checkpoints.tensors import FLOAT_TYPES, Floats, InFile, Shape, StoredTensor, WeightsFile
+from gpt2kit.checkpoints.files import DataUnpickler, damaged, first_bytes, parsing, require
+from gpt2kit.checkpoints.tensors import Floats, InFile, Shape, StoredTensor, WeightsFile, item_size
+from gpt2kit.checkpoints.weights import OPENAI, export
 from gpt2kit.config import GPTConfig
-from gpt2kit.errors import ArgumentError, CheckpointError
+from gpt2kit.errors import CheckpointError
 
 _ZIP, _PICKLE = b"PK\x03\x04", b"\x80"
 _LLM_C = (20240326).to_bytes(4, "little")
 _LLM_C_HEADER_BYTES = 1024
 _LLM_C_TYPES = {1: "F32", 3: "F32", 5: "BF16"}  # by version. Version 1 does not pad the embedding.
+_MOST_LAYERS = 10_000  # or a damaged header could ask for billions of tensors
 _OLD_MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
 _ZIP_ENTRY_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and padding that follow it
 # Where training scripts put the weights, beside an optimiser's state and counters.
 _WEIGHTS_KEYS = ("model_state_dict", "model", "state_dict", "model_state")
-_SAVE_WEIGHTS = "save the weights alone, with torch.save(model.state_dict(), ...)"
-
-
-class _StorageType(NamedTuple):
-    dtype: str  # by safetensors' name
-    itemsize: int
-
-
+# torch's name for a type of storage, and safetensors' name for the type of its values
 _STORAGE_TYPES = {
-    "Double": _StorageType("F64", 8),
-    "Float": _StorageType("F32", 4),
-    "Half": _StorageType("F16", 2),
-    "BFloat16": _StorageType("BF16", 2),
-    "Long": _StorageType("I64", 8),
-    "Int": _StorageType("I32", 4),
-    "Short": _StorageType("I16", 2),
-    "Char": _StorageType("I8", 1),
-    "Byte": _StorageType("U8", 1),
-    "Bool": _StorageType("BOOL", 1),
-    "ComplexFloat": _StorageType("C64", 8),
-    "ComplexDouble": _StorageType("C128", 16),
+    "Double": "F64",
+    "Float": "F32",
+    "Half": "F16",
+    "BFloat16": "BF16",
+    "Long": "I64",
+    "Int": "I32",
+    "Short": "I16",
+    "Char": "I8",
+    "Byte": "U8",
+    "Bool": "BOOL8",
+    "ComplexFloat": "C64",
+    "ComplexDouble": "C128",
 }
-_BYTES = _STORAGE_TYPES["Byte"]  # how torch stores its newer types, such as float8
 
 
 class _Storage(NamedTuple):
     key: str
-    type: _StorageType
+    dtype: str
 
 
 class _View(NamedTuple):
@@ -75,11 +71,8 @@ def _view(storage: _Storage, offset: int, shape: Shape, strides: Shape, *rest: o
 
 
 _TORCH_NAMES = {
-    **{
-        f"{module}.{name}Storage": storage_type
-        for module in ("torch", "torch.cuda")
-        for name, storage_type in _STORAGE_TYPES.items()
-    },
+    **{f"torch.{name}Storage": dtype for name, dtype in _STORAGE_TYPES.items()},
+    **{f"torch.cuda.{name}Storage": dtype for name, dtype in _STORAGE_TYPES.items()},
     **{f"torch._utils._rebuild_tensor{version}": _view for version in ("", "_v2", "_v3")},
     **{
         f"torch._utils._rebuild_{wrapper}": lambda tensor, *rest: tensor
@@ -114,21 +107,12 @@ def read_pickle(file: WeightsFile) -> tuple[dict[str, StoredTensor], Mapping[str
     """The weights, and whatever else was saved beside them. Nothing in the file is run."""
     path = file.path
     read = _read_archive if first_bytes(path).startswith(_ZIP) else _read_old_format
-    try:
-        with path.open("rb") as stream:
-            content, places = read(stream)
+    with parsing(path, "not as torch.save writes it"), path.open("rb") as stream:
+        content, places = read(stream)
         views, beside = _find_weights(content, path)
         # Names for the same memory get the same object, so that a tied head is known without reading it.
         stored = cache(partial(_stored, file, places))
         return {name: stored(view) for name, view in views.items()}, beside
-    except WouldRunCode as function:
-        raise CheckpointError(
-            f"{path} is refused, because loading it would run code ({function}): {_SAVE_WEIGHTS}"
-        ) from None
-    except CheckpointError:
-        raise
-    except Exception as error:  # damage surfaces as nearly any type
-        raise damaged(path, f"not as torch.save writes it: {error}") from None
 
 
 def _read_archive(stream: IO[bytes]) -> tuple[Any, Places]:
@@ -142,22 +126,22 @@ def _read_archive(stream: IO[bytes]) -> tuple[Any, Places]:
             places[name] = range(start, start + entry.file_size)
     if "byteorder" in places:
         stream.seek(places["byteorder"].start)
-        _require(stream.read(len(places["byteorder"])) == b"little", "it is big-endian")
-    _require("data.pkl" in places, "it has no uncompressed data.pkl")
+        require(stream.read(len(places["byteorder"])) == b"little", "it is big-endian")
+    require("data.pkl" in places, "it has no uncompressed data.pkl")
     stream.seek(places["data.pkl"].start)
     return _unpickle(stream, {}), places
 
 
 def _read_old_format(stream: IO[bytes]) -> tuple[Any, Places]:
     storages: dict[str, _Storage] = {}
-    _require(_unpickle(stream, storages) == _OLD_MAGIC_NUMBER, "it is some other pickle")
+    require(_unpickle(stream, storages) == _OLD_MAGIC_NUMBER, "it is some other pickle")
     _version, _system, content, keys = (_unpickle(stream, storages) for _ in range(4))
     places = {}
     for key in keys:
         (count,) = struct.unpack("<Q", stream.read(8))
         start = stream.tell()
-        places[key] = range(start, stream.seek(start + count * storages[key].type.itemsize))
-    _require(stream.tell() <= os.fstat(stream.fileno()).st_size, "its end is missing")
+        places[key] = range(start, stream.seek(start + count * item_size(storages[key].dtype)))
+    require(stream.tell() <= os.fstat(stream.fileno()).st_size, "its end is missing")
     return content, places
 
 
@@ -167,12 +151,14 @@ def _unpickle(stream: IO[bytes], storages: dict[str, _Storage]) -> Any:
     def persistent_load(reference: tuple[Any, ...]) -> Any:
         if reference[0] == "module":  # the old format keeps a pickled module's source code beside its class
             return reference[1]
-        _, storage_type, key, _device, _count, *view_of_another = reference
-        _require(not any(view_of_another), "it is from before torch 0.4")
-        is_known = isinstance(storage_type, _StorageType)
-        return storages.setdefault(key, _Storage(key, storage_type if is_known else _BYTES))
+        _, dtype, key, _device, _count, *view_of_another = reference
+        require(not any(view_of_another), "it is from before torch 0.4")
+        # torch stores its newer types, such as float8, as bytes.
+        return storages.setdefault(key, _Storage(key, dtype if dtype in _STORAGE_TYPES.values() else "U8"))
 
-    return DataUnpickler(stream, _TORCH_NAMES, persistent_load).load()
+    unpickler: Any = DataUnpickler(stream, _TORCH_NAMES)
+    unpickler.persistent_load = persistent_load  # it gives what the pickle refers to outside itself
+    return unpickler.load()
 
 
 def _find_weights(content: Any, path: Path) -> tuple[Mapping[str, _View], Mapping[str, Any]]:
@@ -184,7 +170,8 @@ def _find_weights(content: Any, path: Path) -> tuple[Mapping[str, _View], Mappin
         for key in (*_WEIGHTS_KEYS, *content):
             if _is_state_dict(content.get(key)):
                 return content[key], {other: value for other, value in content.items() if other != key}
-    raise CheckpointError(f"{path} holds no model's weights as a state dict: {_SAVE_WEIGHTS}")
+    remedy = "save the weights alone, with torch.save(model.state_dict(), ...)"
+    raise CheckpointError(f"{path} holds no model's weights as a state dict: {remedy}")
 
 
 def _is_state_dict(value: object) -> bool:
@@ -196,20 +183,15 @@ def _is_state_dict(value: object) -> bool:
 
 
 def _stored(file: WeightsFile, places: Places, view: _View) -> StoredTensor:
-    (key, (dtype, itemsize)), offset, shape, strides = view
+    (key, dtype), offset, shape, strides = view
     numbers = (offset, *shape, *strides)
-    _require(all(isinstance(number, int) and number >= 0 for number in numbers), "a shape is not valid")
-    place = places[key]
+    require(all(isinstance(number, int) and number >= 0 for number in numbers), "a shape is not valid")
+    place, itemsize = places[key], item_size(dtype)
     last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    _require(0 in shape or (last + 1) * itemsize <= len(place), "a tensor reaches past its storage")
+    require(0 in shape or (last + 1) * itemsize <= len(place), "a tensor reaches past its storage")
     # In a tensor that lies row by row, a step along one axis passes over all the later axes' values.
     is_row_by_row = all(size <= 1 or strides[i] == math.prod(shape[i + 1 :]) for i, size in enumerate(shape))
     return InFile(file, place.start + offset * itemsize, dtype, shape, None if is_row_by_row else strides)
-
-
-def _require(condition: bool, otherwise: str) -> None:
-    if not condition:
-        raise ValueError(otherwise)
 
 
 def read_safetensors(file: WeightsFile) -> dict[str, StoredTensor]:
@@ -259,50 +241,27 @@ def _read_llm_c(file: WeightsFile) -> tuple[dict[str, StoredTensor], Mapping[str
     """The weights, without the rows that pad the embedding, and the settings that no shape shows."""
     path = file.path
     size = path.stat().st_size
-    if size < _LLM_C_HEADER_BYTES:
-        raise damaged(path, "its header is incomplete")
-    header = struct.unpack_from("<7i", first_bytes(path), len(_LLM_C))
-    version, context_length, vocab_size, n_layers, n_heads, width, padded_vocab_size = header
-    if version not in _LLM_C_TYPES:
-        raise CheckpointError(
-            f"{path} is in version {version} of llm.c's format: export it as version 3 or 5"
-        )
-    try:
+    with parsing(path, "not as llm.c writes it"):
+        header = struct.unpack_from("<7i", first_bytes(path), len(_LLM_C))
+        version, context_length, vocab_size, n_layers, n_heads, width, padded_vocab_size = header
+        if version not in _LLM_C_TYPES:
+            raise CheckpointError(
+                f"{path} is in version {version} of llm.c's format: export it as version 3 or 5"
+            )
         config = GPTConfig(vocab_size, context_length, width, n_heads, n_layers)
-    except ArgumentError as error:
-        raise damaged(path, error) from None
+        require(n_layers <= _MOST_LAYERS, f"its header gives {n_layers:,} layers")
 
-    dtype = _LLM_C_TYPES[version]
-    item_size = np.dtype(FLOAT_TYPES[dtype]).itemsize
-    offset = _LLM_C_HEADER_BYTES
-    stored: dict[str, StoredTensor] = {}
-    for tensor, shape in _llm_c_shapes(config):
-        stored[tensor] = InFile(file, offset, dtype, shape)
-        offset += item_size * math.prod(shape)
-        if tensor == "wte.weight":
-            offset += item_size * width * max(0, padded_vocab_size - vocab_size)
-        if offset > size:
-            break
-    if offset != size:
-        raise damaged(path, f"its {size:,} bytes are not what its header describes")
+        shapes = export(config, {}, OPENAI, in_by_out=False).shapes
+        by_kind: dict[str, list[str]] = {}  # a kind of tensor is a name, less its layer's number
+        for name in shapes:
+            by_kind.setdefault(re.sub(r"^h\.\d+", "", name), []).append(name)
+        dtype = _LLM_C_TYPES[version]
+        offset = _LLM_C_HEADER_BYTES
+        stored: dict[str, StoredTensor] = {}
+        for name in chain(*by_kind.values()):
+            stored[name] = InFile(file, offset, dtype, shapes[name])
+            offset += item_size(dtype) * math.prod(shapes[name])
+            if name == "wte.weight":
+                offset += item_size(dtype) * width * max(0, padded_vocab_size - vocab_size)
+        require(offset == size, f"its {size:,} bytes are not what its header describes")
     return stored, {"n_head": n_heads, "activation": "gelu_tanh"}
-
-
-def _llm_c_shapes(config: GPTConfig) -> Iterator[tuple[str, Shape]]:
-    """OpenAI's name and the shape of each tensor, in the file's order."""
-    width = config.emb_dim
-    weight_shapes = {
-        "ln_1": (width,),
-        "attn.c_attn": (3 * width, width),
-        "attn.c_proj": (width, width),
-        "ln_2": (width,),
-        "mlp.c_fc": (4 * width, width),
-        "mlp.c_proj": (width, 4 * width),
-    }
-    yield "wte.weight", (config.vocab_size, width)
-    yield "wpe.weight", (config.context_length, width)
-    for layer, shape in weight_shapes.items():
-        yield from ((f"h.{i}.{layer}.weight", shape) for i in range(config.n_layers))
-        yield from ((f"h.{i}.{layer}.bias", shape[:1]) for i in range(config.n_layers))
-    yield "ln_f.weight", (width,)
-    yield "ln_f.bias", (width,)

@@ -8,8 +8,10 @@ the tensor lies and what its checksum is.
 import math
 import re
 import struct
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from io import BytesIO
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,12 +20,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt2kit.checkpoints.checkpoint import Checkpoint
-from gpt2kit.checkpoints.files import damaged, first_bytes, read_json, read_side_file
+from gpt2kit.checkpoints.files import damaged, first_bytes, parsing, read_json, read_side_file, require
 from gpt2kit.checkpoints.formats.state_dicts import build_checkpoint
 from gpt2kit.checkpoints.head_count import usual_head_count
 from gpt2kit.checkpoints.settings import review_settings
 from gpt2kit.checkpoints.sources import LocalFolder
-from gpt2kit.checkpoints.tensors import FLOAT_TYPES, Floats, InFile, StoredTensor, WeightsFile, not_floats
+from gpt2kit.checkpoints.tensors import Floats, InFile, WeightsFile, item_size, not_floats
 from gpt2kit.checkpoints.weights import Weights
 from gpt2kit.config import GPTConfig
 from gpt2kit.errors import ArgumentError, CheckpointError
@@ -40,7 +42,7 @@ _DTYPES = {1: "F32", 2: "F64", 14: "BF16", 19: "F16"}  # from types.proto
 _TRAINING_STATE = re.compile(r"adam|adafactor|momentum|_power(_\d+)?$|global_step", re.IGNORECASE)
 _MOST_AXES = 8
 # Each limit is over ten times what 1558M needs with an optimiser's state.
-LARGEST_INDEX = 2 << 20
+_LARGEST_INDEX = 2 << 20
 _MOST_ENTRIES = 20_000
 _LONGEST_NAME = 1024
 
@@ -58,11 +60,6 @@ class Entry(NamedTuple):
     size: int
     checksum: int
     is_partitioned: bool
-
-
-class Index(NamedTuple):
-    n_shards: int
-    entries: dict[str, Entry]
 
 
 def latest_prefix(folder: Path) -> Path | None:
@@ -86,42 +83,33 @@ def openai_name(variable: str) -> str:
     return ".".join([*parts, {"w": "weight", "g": "weight", "b": "bias"}.get(leaf, leaf)])
 
 
-def map_variables(path: Path, n_heads: int | None) -> tuple[GPTConfig, dict[str, Floats]]:
+def map_variables(prefix: Path, n_heads: int | None) -> tuple[GPTConfig, dict[str, Floats]]:
     """Every tensor at once, verified, under `openai_name`s: writable views of the mapped data file."""
-    checkpoint, weights, files = read(str(path), path, {"n_heads": n_heads}, need_weights=True)
-    for file in files:
+    checkpoint, stored = read(str(prefix), prefix, {"n_heads": n_heads}, need_weights=True)
+    for file in {tensor.file for tensor in stored.values()}:
         file.map()
-    return checkpoint.config, {name: tensor.read() for name, tensor in weights.stored.items()}
+    return checkpoint.config, {name: tensor.read() for name, tensor in stored.items()}
 
 
 def read(
     name: str, path: Path, options: Mapping[str, Any], need_weights: bool
-) -> tuple[Checkpoint, Weights, list[WeightsFile]]:
+) -> tuple[Checkpoint, dict[str, InFile]]:
     """`path` is a folder, a prefix or one of a prefix's files. Each tensor's sum is checked as it is read."""
     prefix = (
         latest_prefix(path) if path.is_dir() else re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", str(path))
     )
     index_file = Path(f"{prefix}.index")
-    try:
-        index = read_index(read_side_file(index_file, LARGEST_INDEX))
-    except FormatError as error:
-        raise damaged(index_file, error) from None
-    entries = {key: entry for key, entry in index.entries.items() if not _TRAINING_STATE.search(key)}
-
-    ends: dict[int, int] = {}
-    for entry in entries.values():
-        ends[entry.shard] = max(ends.get(entry.shard, 0), entry.offset + entry.size)
-    files = {shard: WeightsFile(Path(f"{prefix}.data-{shard:05}-of-{index.n_shards:05}")) for shard in ends}
-    has_weights = need_weights or any(file.path.exists() for file in files.values())
-    for shard, file in files.items() if has_weights else ():
+    stored = _list_variables(index_file)
+    ends: dict[WeightsFile, int] = {}  # of the last tensor in each data file
+    for tensor in stored.values():
+        end = tensor.offset + math.prod(tensor.shape) * item_size(tensor.dtype)
+        ends[tensor.file] = max(ends.get(tensor.file, 0), end)
+    has_weights = need_weights or any(file.path.exists() for file in ends)
+    for file, end in ends.items() if has_weights else ():
         first_bytes(file.path)
-        if (size := file.path.stat().st_size) < ends[shard]:
-            raise damaged(file.path, f"it has {size:,} bytes of {ends[shard]:,}")
+        if (size := file.path.stat().st_size) < end:
+            raise damaged(file.path, f"it has {size:,} bytes of {end:,}")
 
-    stored = {
-        openai_name(key): _stored(key, entry, files[entry.shard], index_file)
-        for key, entry in entries.items()
-    }
     weights = Weights(stored, index_file)
     folder = LocalFolder(index_file.parent)
     hparams = read_json(folder.find("hparams.json"))
@@ -132,23 +120,37 @@ def read(
         raise CheckpointError(f"{folder.find('hparams.json')} does not describe a model: {error}") from None
     if not (has_weights or "n_head" in hparams or options["n_heads"]):  # there is nothing to find it from
         options = {**options, "n_heads": usual_head_count(config)}
-    all_files = [WeightsFile(index_file), *files.values()]
-    checkpoint = build_checkpoint(name, "TensorFlow", weights, hparams, options, all_files, folders=[folder])
+    files = [WeightsFile(index_file), *ends]
+    checkpoint = build_checkpoint(name, "TensorFlow", weights, hparams, options, files, folders=[folder])
     checkpoint.unused_settings = review_settings(index_file, hparams, checkpoint.config, options)
     if not has_weights:
         checkpoint.tensors = {}
-    return checkpoint, weights, list(files.values())
+    return checkpoint, stored
 
 
-def _stored(variable: str, entry: Entry, file: WeightsFile, index_file: Path) -> StoredTensor:
+def _list_variables(index_file: Path) -> dict[str, InFile]:
+    """Where each weight lies, under its `openai_name`. An optimiser's state is left out."""
+    with parsing(index_file, "not a TensorFlow index"):
+        n_shards, entries = read_index(read_side_file(index_file, _LARGEST_INDEX))
+        files = {
+            shard: WeightsFile(index_file.with_suffix(f".data-{shard:05}-of-{n_shards:05}"))
+            for shard in {entry.shard for entry in entries.values()}
+        }
+        return {
+            openai_name(variable): _stored(variable, entry, files[entry.shard], index_file)
+            for variable, entry in entries.items()
+            if not _TRAINING_STATE.search(variable)
+        }
+
+
+def _stored(variable: str, entry: Entry, file: WeightsFile, index_file: Path) -> InFile:
     if entry.is_partitioned:
         raise CheckpointError(f"{index_file} splits {variable!r} across devices: save it from one device")
     if entry.dtype not in _DTYPES:
         raise not_floats(index_file, f"{entry.dtype} ({variable!r})")
     dtype = _DTYPES[entry.dtype]
-    item_size = np.dtype(FLOAT_TYPES[dtype]).itemsize
-    if len(entry.shape) > _MOST_AXES or math.prod(entry.shape) * item_size != entry.size:
-        raise damaged(index_file, f"the shape and size of {variable!r} disagree")
+    fits = len(entry.shape) <= _MOST_AXES and math.prod(entry.shape) * item_size(dtype) == entry.size
+    require(fits, f"the shape and size of {variable!r} disagree")
 
     def verify(raw: np.ndarray) -> None:
         if checksum(raw) != entry.checksum:
@@ -159,58 +161,39 @@ def _stored(variable: str, entry: Entry, file: WeightsFile, index_file: Path) ->
     return InFile(file, entry.offset, dtype, shape, verify=verify)
 
 
-class FormatError(Exception):
-    """The bytes are not what their format requires."""
+def _take(stream: BytesIO, count: int) -> bytes:
+    content = stream.read(count)
+    require(len(content) == count, "a record runs past its end")
+    return content
 
 
-class Cursor:
-    """Reads bytes and variable-length numbers, from the start of `content` on."""
-
-    def __init__(self, content: bytes) -> None:
-        self.content = content
-        self.position = 0
-
-    def has_more(self) -> bool:
-        return self.position < len(self.content)
-
-    def take(self, count: int) -> bytes:
-        if self.position + count > len(self.content):
-            raise FormatError("a record runs past its end")
-        self.position += count
-        return self.content[self.position - count : self.position]
-
-    def varint(self) -> int:
-        """Seven bits a byte, lowest first; the top bit says that more follow."""
-        number = 0
-        for shift in range(0, 64, 7):
-            (byte,) = self.take(1)
-            number |= (byte & 0x7F) << shift
-            if byte < 0x80:
-                return number
-        raise FormatError("a number is too long")
+def _varint(stream: BytesIO) -> int:
+    """A number of variable length: seven bits a byte, lowest first; the top bit says that more follow."""
+    number = 0
+    for shift in range(0, 64, 7):
+        (byte,) = _take(stream, 1)
+        number |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return number
+    raise ValueError("a number is too long")
 
 
 class Message:
     """A protobuf message's fields, by number. An absent field is zero or empty."""
 
     def __init__(self, content: bytes) -> None:
-        self.numbers: dict[int, int] = {}
+        self.numbers: dict[int, int] = defaultdict(int)  # integers and booleans
         self.nested: dict[int, list[bytes]] = {}
-        cursor = Cursor(content)
-        while cursor.has_more():
-            field, wire_type = divmod(cursor.varint(), 8)
+        stream = BytesIO(content)
+        while stream.tell() < len(content):
+            field, wire_type = divmod(_varint(stream), 8)
             if wire_type == 0:
-                self.numbers[field] = cursor.varint()
+                self.numbers[field] = _varint(stream)
             elif wire_type in (1, 5):
-                self.numbers[field] = int.from_bytes(cursor.take(8 if wire_type == 1 else 4), "little")
-            elif wire_type == 2:
-                self.nested.setdefault(field, []).append(cursor.take(cursor.varint()))
+                self.numbers[field] = int.from_bytes(_take(stream, 8 if wire_type == 1 else 4), "little")
             else:
-                raise FormatError("a record is not protobuf")
-
-    def number(self, field: int) -> int:
-        """An integer or a boolean."""
-        return self.numbers.get(field, 0)
+                require(wire_type == 2, "a record is not protobuf")
+                self.nested.setdefault(field, []).append(_take(stream, _varint(stream)))
 
     def messages(self, field: int) -> Iterator["Message"]:
         """Each message of a field that may be repeated."""
@@ -227,66 +210,56 @@ def checksum(content: bytes | NDArray[np.generic]) -> int:
 
 def _block(table: bytes, offset: int, size: int) -> Iterator[tuple[bytes, bytes]]:
     """A block's keys and values. After it come a byte for its compression and the checksum of both."""
-    if size < 4 or offset + size + 5 > len(table):
-        raise FormatError("a block lies outside the file")
+    require(size >= 4 and offset + size + 5 <= len(table), "a block lies outside the file")
     compression, stored_sum = struct.unpack_from("<BI", table, offset + size)
-    if checksum(table[offset : offset + size + 1]) != stored_sum:
-        raise FormatError("a block fails its checksum")
-    if compression:
-        raise FormatError("a block is compressed, which TensorFlow never does")
+    require(checksum(table[offset : offset + size + 1]) == stored_sum, "a block fails its checksum")
+    require(not compression, "a block is compressed, which TensorFlow never does")
     (n_restarts,) = struct.unpack_from("<I", table, offset + size - 4)  # seek points, which end the block
-    if 4 * (n_restarts + 1) > size:
-        raise FormatError("a block has more seek points than bytes")
-    cursor = Cursor(table[offset : offset + size - 4 * (n_restarts + 1)])
+    length = size - 4 * (n_restarts + 1)
+    require(length >= 0, "a block has more seek points than bytes")
+    stream = BytesIO(table[offset : offset + length])
     key = b""
-    while cursor.has_more():
-        shared, fresh, value_size = cursor.varint(), cursor.varint(), cursor.varint()
-        if shared > len(key) or shared + fresh > _LONGEST_NAME:
-            raise FormatError("a name is malformed")
-        key = key[:shared] + cursor.take(fresh)
-        yield key, cursor.take(value_size)
+    while stream.tell() < length:
+        shared, fresh, value_size = _varint(stream), _varint(stream), _varint(stream)
+        require(shared <= len(key) and shared + fresh <= _LONGEST_NAME, "a name is malformed")
+        key = key[:shared] + _take(stream, fresh)
+        yield key, _take(stream, value_size)
 
 
 def _records(table: bytes) -> Iterator[tuple[bytes, bytes]]:
     """The footer points to a block of pointers, and those to the blocks of records."""
-    if len(table) < _FOOTER_SIZE or not table.endswith(_MAGIC):
-        raise FormatError("it does not end as a TensorFlow index does")
-    footer = Cursor(table[-_FOOTER_SIZE : -len(_MAGIC)])
-    metadata, pointers = [(footer.varint(), footer.varint()) for _ in range(2)]
-    if any(footer.content[footer.position :]) or next(_block(table, *metadata), None):
-        raise FormatError("its footer is malformed")
+    require(len(table) >= _FOOTER_SIZE and table.endswith(_MAGIC), "it has no footer")
+    footer = BytesIO(table[-_FOOTER_SIZE : -len(_MAGIC)])
+    metadata, pointers = [(_varint(footer), _varint(footer)) for _ in range(2)]
+    require(not any(footer.read()) and not any(_block(table, *metadata)), "its footer is malformed")
     end = 0
     for _, pointer in _block(table, *pointers):
-        cursor = Cursor(pointer)
-        offset, size = cursor.varint(), cursor.varint()
-        if offset < end:  # or one block could be read over and over
-            raise FormatError("its blocks overlap")
+        stream = BytesIO(pointer)
+        offset, size = _varint(stream), _varint(stream)
+        require(offset >= end, "its blocks overlap")  # or one block could be read over and over
         end = offset + size
         yield from _block(table, offset, size)
 
 
-def read_index(table: bytes) -> Index:
-    """Parse the content of an .index file, or raise FormatError."""
-    header = None
+def read_index(table: bytes) -> tuple[int, dict[str, Entry]]:
+    """The number of data files, and each variable's entry, from the content of an .index file."""
+    n_shards = 0
     entries = {}
     for count, (key, value) in enumerate(_records(table)):
-        if count > _MOST_ENTRIES:
-            raise FormatError(f"it lists over {_MOST_ENTRIES} tensors")
+        require(count <= _MOST_ENTRIES, f"it lists over {_MOST_ENTRIES} tensors")
         message = Message(value)
-        if not key:
-            header = message
+        if not key:  # the header
+            n_shards = message.numbers[1]
+            require(not message.numbers[2], "it was written on a big-endian computer")
             continue
         entries[key.decode(errors="replace")] = Entry(
-            dtype=message.number(1),
-            shape=tuple(axis.number(1) for shape in message.messages(2) for axis in shape.messages(2)),
-            shard=message.number(3),
-            offset=message.number(4),
-            size=message.number(5),
-            checksum=message.number(6),
+            dtype=message.numbers[1],
+            shape=tuple(axis.numbers[1] for shape in message.messages(2) for axis in shape.messages(2)),
+            shard=message.numbers[3],
+            offset=message.numbers[4],
+            size=message.numbers[5],
+            checksum=message.numbers[6],
             is_partitioned=7 in message.nested,
         )
-    if header is None:
-        raise FormatError("it has no header")
-    if header.number(2):
-        raise FormatError("it was written on a big-endian computer")
-    return Index(header.number(1), entries)
+    require(n_shards, "it has no header")
+    return n_shards, entries
