@@ -113,8 +113,8 @@ def _is_module(source: object) -> "TypeGuard[nn.Module]":
 
 def _runs_module(module: "nn.Module", engine_options: dict[str, Any]) -> bool:
     """Whether the engine is to call the module itself. The torch engine can do that with a `GPTModel`."""
+    from gpt2kit.checking.tracing import hooked_layers
     from gpt2kit.model import GPTModel
-    from gpt2kit.modules import hooked_layers
 
     engine = engine_options["engine"]
     may_be_torch = engine == "auto" and engine_options["precision"] in ("float32", "bfloat16")

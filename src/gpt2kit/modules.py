@@ -17,24 +17,14 @@ from torch import Tensor, nn
 from gpt2kit.checking import transformers_settings
 from gpt2kit.checking.comparison import Comparison, Settings, has_short_reach
 from gpt2kit.checking.parts import sample_tokens
-from gpt2kit.checking.tracing import evaluating, hooked_layers, relative_difference, run, tolerance_on
+from gpt2kit.checking.tracing import hooked_layers, relative_difference, run, tolerance_on
 from gpt2kit.checkpoints import Checkpoint, TokenizerLike, apply_options, checkpoint_from_tensors
 from gpt2kit.checkpoints.instantiate import instantiate, origin_of
-from gpt2kit.checkpoints.sources import Folder, LocalFolder, resolve, run_folder
+from gpt2kit.checkpoints.sources import Folder, LocalFolder, resolve, with_parent
 from gpt2kit.checkpoints.tensors import InMemory
 from gpt2kit.config import GPTConfig
 from gpt2kit.errors import ArgumentError, CheckpointError, Error
 from gpt2kit.model import ACTIVATIONS, FeedForward, GPTModel, LayerNorm, MultiHeadAttention, TransformerBlock
-
-__all__ = [
-    "build_model",
-    "checkpoint_of",
-    "evaluating",
-    "hook_guard",
-    "hooked_layers",
-    "is_altered",
-    "read_module",
-]
 
 # Layers known to treat tokens independently, apart from attention. A subclass may not.
 _KNOWN_LAYERS: set[Any] = {GPTModel, TransformerBlock, MultiHeadAttention, FeedForward, LayerNorm}
@@ -234,8 +224,7 @@ def _own_folders(settings: dict[str, Any]) -> list[Folder]:
         place = resolve(settings.get("_name_or_path", ""))
     except Error:  # it was built in memory, or its folder has gone
         return []
-    folder = LocalFolder(place) if isinstance(place, Path) else place
-    return list(filter(None, [folder, run_folder(folder)]))
+    return with_parent(LocalFolder(place) if isinstance(place, Path) else place)
 
 
 def _logits_difference(module: nn.Module, checkpoint: Checkpoint) -> float:

@@ -165,12 +165,15 @@ def test_overwriting_is_refused_where_no_gpt2_owns_the_files(cli, saved, tmp_pat
 
 
 @pytest.mark.parametrize("renames", range(6))
-def test_an_interrupted_overwrite_keeps_the_old_model(saved, monkeypatch, renames):
+@pytest.mark.parametrize("just_after", [False, True])
+def test_an_interrupted_overwrite_keeps_the_old_model(saved, monkeypatch, renames, just_after):
     before = contents(saved)
     replace, count = Path.replace, itertools.count()
 
     def interrupted(source, destination):
         if next(count) == renames:
+            if just_after:
+                replace(source, destination)
             raise KeyboardInterrupt
         return replace(source, destination)
 

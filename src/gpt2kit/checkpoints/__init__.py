@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Annotated, Any, TypedDict, Unpack
 
 from gpt2kit.checkpoints.checkpoint import Checkpoint
-from gpt2kit.checkpoints.fetching import ADAPTER_CONFIG, find_weights
 from gpt2kit.checkpoints.files import read_json
 from gpt2kit.checkpoints.formats import huggingface, state_dicts
+from gpt2kit.checkpoints.formats.huggingface import ADAPTER_CONFIG, find_weights
 from gpt2kit.checkpoints.formats.state_dicts import checkpoint_from_tensors
 from gpt2kit.checkpoints.formats.tensor_files import is_llm_c
 from gpt2kit.checkpoints.saving import save_checkpoint

@@ -82,7 +82,7 @@ class Checkpoint:
 
     def set_tokenizer(self, tokenizer: Tokenizer) -> None:
         """Use `tokenizer` from now on, in place of the model's own."""
-        self.load_tokenizer = partial(_itself, tokenizer)
+        self.load_tokenizer = partial(copy.copy, tokenizer)  # a lambda could not be pickled
         for remembered in ("tokenizer", "has_tokenizer"):
             vars(self).pop(remembered, None)
 
@@ -158,10 +158,6 @@ class Checkpoint:
         if not np.isfinite([tensor.min(), tensor.max()]).all():
             raise CheckpointError(f"{self.name} has NaN or infinite weights (in {name}): use another copy")
         return tensor
-
-
-def _itself(tokenizer: Tokenizer) -> Tokenizer:  # a lambda would keep a model from being pickled
-    return tokenizer
 
 
 def _positions_and_token_0(tensors: LazyTensors) -> Floats:

@@ -94,7 +94,8 @@ class DataUnpickler(pickle._Unpickler):
     """Imports nothing that a pickle names, so nothing in it can run. An object becomes a dict of attributes.
 
     Args:
-        file: An open file, at the start of a pickle.
+        stream: At the start of a pickle.
+        origin: The file, for errors.
         known: By full name, what to give in place of a class or function. A function must be harmless.
     """
 
@@ -103,10 +104,10 @@ class DataUnpickler(pickle._Unpickler):
         pickle.BYTEARRAY8[0]: pickle._Unpickler.dispatch[pickle.BINBYTES8[0]]
     }
 
-    def __init__(self, file: IO[bytes], known: Mapping[str, Any]) -> None:
-        super().__init__(file, encoding="utf-8", errors="replace")
+    def __init__(self, stream: IO[bytes], origin: object, known: Mapping[str, Any]) -> None:
+        super().__init__(stream, encoding="utf-8", errors="replace")
         self._known = {"collections.OrderedDict": OrderedDict, **known}
-        self._file_name = file.name
+        self._origin = origin
 
     def find_class(self, module: str, name: str) -> Any:
         full_name = f"{'builtins' if module == '__builtin__' else module}.{name}"
@@ -116,7 +117,7 @@ class DataUnpickler(pickle._Unpickler):
         is_class = name.rpartition(".")[2].lstrip("_")[:1].isupper()
         if is_class or _DATA_FUNCTIONS.fullmatch(full_name):
             return type(full_name, (_StandIn,), {})
-        return partial(_refuse, self._file_name, full_name)
+        return partial(_refuse, self._origin, full_name)
 
 
 class _StandIn(dict[object, object]):
@@ -138,8 +139,8 @@ class _StandIn(dict[object, object]):
     append = extend
 
 
-def _refuse(file_name: str, function: str, *arguments: object) -> NoReturn:
+def _refuse(origin: object, function: str, *arguments: object) -> NoReturn:
     raise CheckpointError(
-        f"{file_name} is refused, because loading it would run code ({function}): "
+        f"{origin} is refused, because loading it would run code ({function}): "
         "save only data in it, as torch.save(model.state_dict(), ...) does"
     )

@@ -3,7 +3,7 @@
 import json
 import os
 from collections import OrderedDict
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +11,27 @@ import numpy as np
 
 from gpt2kit.checkpoints import tokenizer_files
 from gpt2kit.checkpoints.checkpoint import Checkpoint
-from gpt2kit.checkpoints.fetching import ADAPTER_CONFIG, GENERATION_CONFIG, find_weights, shard_names
 from gpt2kit.checkpoints.files import read_json, write_json
+from gpt2kit.checkpoints.formats.huggingface import (
+    ADAPTER_CONFIG,
+    GENERATION_CONFIG,
+    find_weights,
+    shard_names,
+)
 from gpt2kit.checkpoints.formats.tensor_files import write_safetensors
 from gpt2kit.checkpoints.settings import describes_gpt2, to_settings
 from gpt2kit.checkpoints.sources import LocalFolder
 from gpt2kit.checkpoints.weights import GGUF, OPENAI, export
 from gpt2kit.config import GPTConfig
 from gpt2kit.errors import ArgumentError, CheckpointError, require_extra
-from gpt2kit.system.atomic import atomic_path, check_destination, flush_to_disk, rename, staging_folder
+from gpt2kit.system.atomic import (
+    atomic_path,
+    check_destination,
+    flush_to_disk,
+    rename,
+    rename_all,
+    staging_folder,
+)
 from gpt2kit.system.resources import require_memory
 from gpt2kit.tokenizer import NO_TOKEN, stated_ids
 
@@ -116,7 +128,7 @@ def save_model(checkpoint: Checkpoint, folder: Path) -> None:
         # The old weights go first and the new ones come last.
         moves = [(file, staging / file.name) for file in old_files]
         moves += [(file, folder / file.name) for file in reversed(new_files)]
-        _move_all_or_none(moves)
+        rename_all(moves)
 
 
 def _model_files(folder: Path) -> list[Path]:
@@ -132,18 +144,6 @@ def _model_files(folder: Path) -> list[Path]:
         if str(tokenizer_files.read_settings(local).get("tokenizer_class")).startswith("Bert"):
             names.append("vocab.txt")
     return list(filter(None, map(local.find, (*names, *_SIDE_FILES))))
-
-
-def _move_all_or_none(moves: list[tuple[Path, Path]]) -> None:
-    done = []
-    try:
-        for source, destination in moves:
-            rename(source, destination)
-            done.append((source, destination))
-    except BaseException:
-        for source, destination in reversed(done):
-            rename(destination, source)
-        raise
 
 
 def _write_folder(checkpoint: Checkpoint, folder: Path) -> None:
@@ -247,14 +247,12 @@ def _write_gguf(checkpoint: Checkpoint, path: Path) -> None:
     }
     for name, shape in shapes.items():
         writer.add_tensor_info(name, shape, np.dtype(np.float32), 4 * int(np.prod(shape)))
-    try:
+    with closing(writer):
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for name, shape in shapes.items():
             writer.write_tensor_data(tensors[name][: shape[0]])
-    finally:
-        writer.close()
 
 
 def _check_llama_cpp_can_run(checkpoint: Checkpoint) -> None:

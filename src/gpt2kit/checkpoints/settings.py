@@ -211,13 +211,10 @@ def to_config(settings: Mapping[str, Any], origin: object) -> GPTConfig:
 
 def scale_queries(
     tensors: LazyTensors, config: GPTConfig, settings: Mapping[str, Any], attention_scale: float | None = None
-) -> list[float]:
+) -> None:
     """Follow the settings that multiply attention's scores, by multiplying the queries in `tensors`.
 
     GPT-2 divides the scores by the root of the head's width, so another scale must first undo that.
-
-    Returns:
-        Each layer's factor.
     """
     stated = attention_scale if settings.get("scale_attn_weights", True) else 1
     scale = 1.0 if stated is None else stated * config.head_dim**0.5
@@ -227,7 +224,7 @@ def scale_queries(
         for name in (f"trf_blocks.{layer}.att.W_query.{leaf}" for leaf in ("weight", "bias")):
             if factor != 1 and name in tensors:
                 tensors.readers[name] = partial(_scaled, tensors.readers[name], factor)
-    return factors
+    tensors.depend_on(settings=[config, factors])
 
 
 def _scaled(read_tensor: Callable[[], Floats], factor: float) -> Floats:

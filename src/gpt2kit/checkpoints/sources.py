@@ -5,7 +5,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 from gpt2kit.config import SIZES
 from gpt2kit.errors import ArgumentError, CheckpointError
@@ -20,6 +19,8 @@ REPOSITORIES = {
     **dict.fromkeys(("1558m", "gpt2-xl"), f"{_OPENAI}-xl"),
     "distilgpt2": "distilbert/distilgpt2",
 }
+# All that is needed of those repositories. No request is spent on asking for any other file.
+_STANDARD_FILES = ("config.json", "vocab.json", "merges.txt", "model.safetensors", "pytorch_model.bin")
 WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".ckpt", ".pkl", ".index")
 _NOT_WEIGHTS = ("meta.pkl", "training_args.bin")  # nanoGPT's vocabulary, and a Trainer's settings
 _LONGEST_PATH_SHOWN = 300  # anything longer that is not a file is most likely a prompt
@@ -35,19 +36,9 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 _FORMER_NAME = re.compile(r"(?:openai-community|distilbert)/((?:distil)?gpt2(?:-\w+)?)")
 
 
-class Folder(Protocol):
-    """The files of one model, on this computer or on the Hub."""
-
-    def find(self, name: str) -> Path | None:
-        """The file of that name, fetched if need be."""
-
-    def find_local(self, name: str) -> Path | None:
-        """The file of that name, if it can be had without a request."""
-
-
 @dataclass(frozen=True)
 class LocalFolder:
-    """A Folder on this computer."""
+    """A model's files on this computer. It has the methods of a `HubRepository`, and never fetches."""
 
     path: Path
 
@@ -62,7 +53,7 @@ class LocalFolder:
 
 @dataclass(frozen=True)
 class HubRepository:
-    """A Folder on the Hub. `revision` is a branch, tag or commit.
+    """A model's files on the Hub. `revision` is a branch, tag or commit.
 
     Files are fetched one by one into huggingface_hub's cache. This class looks in that cache by itself,
     because importing the library's own look-up would make a short command a tenth slower.
@@ -86,7 +77,7 @@ class HubRepository:
         return commit if _COMMIT.fullmatch(commit) else None
 
     def find_local(self, name: str) -> Path | None:
-        """The file of that name, if it is cached."""
+        """The file of that name, if it is cached. Makes no request."""
         if path := self._cached("snapshots", name):
             return path
         if former := _FORMER_NAME.fullmatch(self.name):
@@ -97,7 +88,7 @@ class HubRepository:
         """The file of that name, downloaded if need be. None if the repository has no such file."""
         if path := self.find_local(name):
             return path
-        if self._cached(".no_exist", name):
+        if self._cached(".no_exist", name) or (is_standard_size(self) and name not in _STANDARD_FILES):
             return None
         return self._download(f"{self.subfolder}/{name}" if self.subfolder else name)
 
@@ -179,6 +170,9 @@ class HubRepository:
         return CheckpointError(f"{self} is not cached and {cause}, or give a local folder")
 
 
+Folder = LocalFolder | HubRepository
+
+
 def is_standard_size(folder: Folder) -> bool:
     """Whether this is the repository of a size, such as 124M. All have GPT-2's own tokenizer."""
     return isinstance(folder, HubRepository) and str(folder) in REPOSITORIES.values()
@@ -190,13 +184,12 @@ def find_first(folder: Folder, names: Sequence[str]) -> Path | None:
     return next(filter(None, found), None)
 
 
-def run_folder(folder: Folder) -> Folder | None:
-    """The folder above a Trainer's checkpoint or a repository's subfolder, which may hold its tokenizer."""
+def with_parent(folder: Folder) -> list[Folder]:
+    """The folder, and the one above a Trainer's checkpoint or a subfolder, which may hold its tokenizer."""
     if isinstance(folder, HubRepository):
-        return HubRepository(folder.name, folder.revision) if folder.subfolder else None
-    path = Path(str(folder))
-    is_checkpoint = path.name.startswith("checkpoint-") or folder.find_local("trainer_state.json")
-    return LocalFolder(path.parent) if is_checkpoint else None
+        return [folder, HubRepository(folder.name, folder.revision)] if folder.subfolder else [folder]
+    is_checkpoint = folder.path.name.startswith("checkpoint-") or folder.find("trainer_state.json")
+    return [folder, LocalFolder(folder.path.parent)] if is_checkpoint else [folder]
 
 
 def weights_files(folder: Path) -> list[Path]:

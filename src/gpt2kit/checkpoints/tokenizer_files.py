@@ -6,13 +6,14 @@ as SentencePiece's and BERT's, are handed to transformers.
 
 import copy
 import inspect
+import io
 import json
 import math
 import os
 import re
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -115,19 +116,13 @@ def is_gpt2s(tokenizer: Tokenizer) -> bool:
     return is_plain and tokenizer.encode(f"Hello world{END_OF_TEXT}") == [15496, 995, DEFAULT_ID]
 
 
-def tokenizer_loader(
-    name: str,
-    vocab_size: int,
-    folders: Sequence[Folder] = (),
-    generation_config: Mapping[str, Any] | None = None,
-    nearby: Folder | None = None,
-    tokenizer_class: object = None,
-) -> Callable[[], Tokenizer]:
-    """A function that will load a model's tokenizer, or raise NoTokenizerError.
+@dataclass
+class TokenizerLoader:
+    """Call it to load a model's tokenizer. It raises NoTokenizerError if there is none.
 
     That is the first tokenizer in `folders`, or else GPT-2's if nothing in the files speaks against it.
 
-    Args:
+    Attributes:
         name: What to call the model in errors.
         vocab_size: The model's.
         folders: Those that belong to the model: its own, then a training run's or an adapter's base's.
@@ -135,45 +130,47 @@ def tokenizer_loader(
         nearby: The folder of a lone file. A tokenizer there may be another model's, so its size must fit.
         tokenizer_class: The class of tokenizer that a lone file's settings name.
     """
-    owner = next(filter(find_vocabulary, folders), None)
-    return partial(_load, name, vocab_size, folders, generation_config or {}, nearby, owner, tokenizer_class)
 
+    name: str
+    vocab_size: int
+    folders: Sequence[Folder] = ()
+    generation_config: Mapping[str, Any] = field(default_factory=dict)
+    nearby: Folder | None = None
+    tokenizer_class: object = None
 
-def _load(
-    name: str,
-    vocab_size: int,
-    folders: Sequence[Folder],
-    generation_config: Mapping[str, Any],
-    nearby: Folder | None,
-    owner: Folder | None,
-    tokenizer_class: object,
-) -> Tokenizer:
-    """`owner` is the folder that had a tokenizer when the model was opened."""
-    if owner and not find_vocabulary(owner):
-        raise CheckpointError(f"{owner} no longer holds the model's tokenizer: put it back, or {_REMEDY}")
-    for folder in [owner] if owner else folders:
-        if tokenizer := read(folder):
-            return tokenizer
-    settings = [*map(read_settings, folders), {"tokenizer_class": tokenizer_class}]
-    objection = _objection_to_gpt2s(vocab_size, generation_config, settings)
-    patterns = ("tokenizer", "*[-_]tokenizer.json", "*-vocab.json", "*.model")
-    for place in (folder.path for folder in folders if isinstance(folder, LocalFolder)):
-        if unread := [path for pattern in patterns for path in place.glob(pattern)]:
-            raise NoTokenizerError(
-                f"{name} has no tokenizer under a usual name, but {unread[0]} may be one: "
-                f"{_REMEDY}, as its path or as gpt2"
+    def __post_init__(self) -> None:
+        # The folder that had a tokenizer when the model was opened
+        self.owner = next(filter(find_vocabulary, self.folders), None)
+
+    def __call__(self) -> Tokenizer:
+        if self.owner and not find_vocabulary(self.owner):
+            raise CheckpointError(
+                f"{self.owner} no longer holds the model's tokenizer: put it back, or {_REMEDY}"
             )
-    if nearby and not _is_word_list(find_vocabulary(nearby)) and (tokenizer := read(nearby)):
-        if _fits(tokenizer, vocab_size):
-            return tokenizer
-        if tokenizer.backend.id_to_token(DEFAULT_ID) != END_OF_TEXT:
-            objection = objection or "the one beside it, which has another size,"
-    if objection:
-        raise NoTokenizerError(
-            f"{name} has no tokenizer, and {objection} is not GPT-2's: {_REMEDY}, as a tokenizer.json, "
-            "a folder or a Hub id; for a model of characters, its meta.pkl or the .txt file it learned from"
-        )
-    return gpt2_tokenizer(next((each for each in settings if any(each.values())), None))
+        for folder in [self.owner] if self.owner else self.folders:
+            if tokenizer := read(folder):
+                return tokenizer
+        settings = [*map(read_settings, self.folders), {"tokenizer_class": self.tokenizer_class}]
+        objection = _objection_to_gpt2s(self.vocab_size, self.generation_config, settings)
+        patterns = ("tokenizer", "*[-_]tokenizer.json", "*-vocab.json", "*.model")
+        for place in (folder.path for folder in self.folders if isinstance(folder, LocalFolder)):
+            if unread := [path for pattern in patterns for path in place.glob(pattern)]:
+                raise NoTokenizerError(
+                    f"{self.name} has no tokenizer under a usual name, but {unread[0]} may be one: "
+                    f"{_REMEDY}, as its path or as gpt2"
+                )
+        if self.nearby and not _is_word_list(find_vocabulary(self.nearby)) and (found := read(self.nearby)):
+            if _fits(found, self.vocab_size):
+                return found
+            if found.backend.id_to_token(DEFAULT_ID) != END_OF_TEXT:
+                objection = objection or "the one beside it, which has another size,"
+        if objection:
+            raise NoTokenizerError(
+                f"{self.name} has no tokenizer, and {objection} is not GPT-2's: {_REMEDY}, as a "
+                "tokenizer.json, a folder or a Hub id; for a model of characters, its meta.pkl or the .txt "
+                "file it learned from"
+            )
+        return gpt2_tokenizer(next((each for each in settings if any(each.values())), None))
 
 
 def _is_word_list(path: Path | None) -> bool:
@@ -218,24 +215,21 @@ def find_vocabulary(folder: Folder) -> Path | None:
     return next(filter(None, map(folder.find_local, _VOCABULARIES)), None)
 
 
-def fetch(folder: Folder) -> None:
-    """Download the files of a repository's tokenizer, unless they are cached."""
-    vocabulary = find_vocabulary(folder)
-    if vocabulary is None and is_standard_size(folder):
-        vocabulary = folder.find("vocab.json")
-    elif vocabulary is None:
+def fetch(folder: Folder) -> Path | None:
+    """As `find_vocabulary`, but the tokenizer's files are downloaded unless they are cached."""
+    if (vocabulary := find_vocabulary(folder)) is None:
         # Settings come first, so that a vocabulary in the cache means that nothing is left to ask for.
         for name in SETTINGS_FILES:
             folder.find(name)
         vocabulary = next(filter(None, map(folder.find, _VOCABULARIES)), None)
     if vocabulary and vocabulary.name in _MERGES_FILES:
         folder.find(_MERGES_FILES[vocabulary.name])
+    return vocabulary
 
 
 def read(folder: Folder, vocabulary: Path | None = None, settings: Any = None) -> Tokenizer | None:
     """The folder's tokenizer, or None if it has none. A `vocabulary` or `settings` replaces its own."""
-    fetch(folder)
-    if (vocabulary := vocabulary or find_vocabulary(folder)) is None:
+    if (vocabulary := vocabulary or fetch(folder)) is None:
         return None
     try:
         return _read_vocabulary(vocabulary, settings or read_settings(folder))
@@ -282,8 +276,8 @@ def _read_vocabulary(path: Path, settings: Mapping[str, Any]) -> Tokenizer:
                 f"if it makes no difference, delete it from tokenizer_config.json; or else {_REMEDY}"
             )
     if files.first_bytes(path).startswith(b"\x80") or path.suffix == ".pkl":  # a pickle
-        with files.parsing(path, "not a pickle"), path.open("rb") as file:
-            meta = files.DataUnpickler(file, {}).load()
+        with files.parsing(path, "not a pickle"):
+            meta = files.DataUnpickler(io.BytesIO(files.read_side_file(path)), path, {}).load()
         tokenizer = _of_characters(meta.get("stoi") if isinstance(meta, dict) else None, path)
         settings = {key: meta[key] for key in meta.keys() - {"stoi", "itos", "vocab_size"}} | dict(settings)
     elif path.suffix.lower() == ".txt" and path.name != "vocab.txt":

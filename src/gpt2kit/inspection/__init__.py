@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from gpt2kit.checking.tracing import evaluating
 from gpt2kit.checkpoints import Checkpoint, LoadOptions, Source
 from gpt2kit.classifier import Classifier, classifier_tokens, label_scores
 from gpt2kit.config import GPTConfig
@@ -22,7 +23,7 @@ from gpt2kit.inspection.trace import Candidate, Followed, Lens, Trace
 from gpt2kit.language_model import LanguageModel
 from gpt2kit.loading import open_model
 from gpt2kit.model import Attend, GPTModel, MultiHeadAttention
-from gpt2kit.modules import build_model, evaluating, read_module
+from gpt2kit.modules import build_model, read_module
 from gpt2kit.options import takes
 from gpt2kit.system.resources import require_memory
 from gpt2kit.system.terminal import escape, token_label

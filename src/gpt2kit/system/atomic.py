@@ -23,7 +23,7 @@ def check_destination(destination: str | os.PathLike[str], overwrite: bool = Fal
     path = Path(destination).expanduser().resolve()
     if path.exists() and not overwrite and (not path.is_dir() or any(path.iterdir())):
         raise ArgumentError(f"{destination} already exists: choose another name, or pass --overwrite")
-    if Path.cwd().is_relative_to(path):
+    if path.is_dir() and Path.cwd().is_relative_to(path):
         raise ArgumentError(f"{destination} holds the current folder and cannot be replaced: name a new one")
     return path
 
@@ -41,13 +41,11 @@ def atomic_path(destination: str | os.PathLike[str], overwrite: bool = False) ->
         check_destination(destination, overwrite)  # it may have appeared meanwhile
         if path.is_dir() and not new.is_dir() and any(path.iterdir()):
             raise ArgumentError(f"{destination} is a folder: name a file to write")
-        try:
-            if path.exists() and (path.is_dir() or new.is_dir()):
-                rename(path, old)  # only a file can replace a file in one step
-            commit(new, path)
-        finally:
-            if old.exists() and not path.exists():
-                rename(old, path)
+        flush_to_disk(new)
+        if path.exists() and (path.is_dir() or new.is_dir()):  # only a file can replace a file in one step
+            rename_all([(path, old), (new, path)])
+        else:
+            rename(new, path)
 
 
 @contextmanager
@@ -55,7 +53,7 @@ def staging_folder(parent: Path) -> Iterator[Path]:
     """Yield an empty, hidden folder inside `parent`, and remove it afterwards."""
     from filelock import FileLock
 
-    remove_abandoned(parent)
+    _remove_abandoned(parent)
     # Not mkdtemp: on Windows, what is made in its folder stays private to the owner after a rename.
     folder = parent / _STAGING.format(os.urandom(6).hex())
     folder.mkdir(parents=True)
@@ -67,7 +65,7 @@ def staging_folder(parent: Path) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def remove_abandoned(parent: Path) -> None:
+def _remove_abandoned(parent: Path) -> None:
     """Remove the staging folders in `parent` whose writers were killed."""
     from filelock import FileLock
 
@@ -80,10 +78,18 @@ def remove_abandoned(parent: Path) -> None:
                 shutil.rmtree(folder)
 
 
-def commit(staged: Path, destination: Path) -> None:
-    """Rename the file or folder `staged` to `destination`, once its bytes are on the disk."""
-    flush_to_disk(staged)
-    rename(staged, destination)
+def rename_all(moves: list[tuple[Path, Path]]) -> None:
+    """Rename each source to its destination. If that fails or is interrupted, put them all back."""
+    started = []
+    try:
+        for source, destination in moves:
+            started.append((source, destination))
+            rename(source, destination)
+    except BaseException:
+        for source, destination in reversed(started):
+            if destination.exists() and not source.exists():  # the last one may not have happened
+                rename(destination, source)
+        raise
 
 
 def rename(source: Path, destination: Path) -> None:

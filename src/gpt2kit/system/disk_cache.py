@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64, xxh3_64_digest
 
 from gpt2kit.errors import ArgumentError
-from gpt2kit.system.atomic import commit, staging_folder
+from gpt2kit.system.atomic import atomic_path
 from gpt2kit.system.resources import ALIGNMENT, aligned_zeros, prefer_huge_pages, release_pages
 
 T = TypeVar("T")
@@ -74,11 +74,8 @@ def write_entry(name: str, content: bytes) -> None:
         name: A path within the cache folder, such as `"kernels/"` and a digest.
         content: The bytes to keep.
     """
-    path = cache_folder() / name
-    with suppress(OSError), staging_folder(path.parent) as staging:
-        staged = staging / path.name
-        staged.write_bytes(_with_checksum(name, content))
-        commit(staged, path)
+    with suppress(OSError), atomic_path(cache_folder() / name, overwrite=True) as path:
+        path.write_bytes(_with_checksum(name, content))
 
 
 def cached_json(key: str, compute: Callable[[], T]) -> T:
@@ -222,11 +219,9 @@ def _store(path: Path, build: Builder, limit: float) -> Arrays:
     with FileLock(path.with_name("lock"), is_singleton=True):
         with suppress(OSError, _DamagedError):
             return _map_file(path)  # another process wrote it meanwhile
-        with staging_folder(path.parent) as staging:
-            staged = staging / path.name
+        with atomic_path(path, overwrite=True) as staged:
             _write(staged, build, limit)
             _evict(path.parent, room=limit - staged.stat().st_size)
-            commit(staged, path)
         _forget_small_pages(path)
         return _map_file(path)
 

@@ -17,9 +17,10 @@ from torch import Tensor, nn
 from gpt2kit.backends.protocol import BlockTable, Chunk, PageCopy
 from gpt2kit.backends.pytorch.backend import TorchBackend
 from gpt2kit.backends.pytorch.passes import PAGE_SIZE, Indices
+from gpt2kit.checking.tracing import evaluating
 from gpt2kit.checkpoints import Checkpoint
 from gpt2kit.model import GPTModel
-from gpt2kit.modules import evaluating, is_altered
+from gpt2kit.modules import is_altered
 
 _POSITION = np.dtype([("token", np.int64), ("is_computed", np.bool_)])  # whether it has its keys and values
 

@@ -20,7 +20,7 @@ from gpt2kit.checkpoints.head_count import find_head_count
 from gpt2kit.checkpoints.settings import stated_value
 from gpt2kit.checkpoints.sources import Folder, LocalFolder
 from gpt2kit.checkpoints.tensors import StoredTensor, WeightsFile
-from gpt2kit.checkpoints.tokenizer_files import tokenizer_loader
+from gpt2kit.checkpoints.tokenizer_files import TokenizerLoader
 from gpt2kit.checkpoints.weights import LECTURE, OPENAI, Weights
 from gpt2kit.config import GPTConfig
 from gpt2kit.errors import ArgumentError, CheckpointError
@@ -85,7 +85,6 @@ def checkpoint_from_tensors(
     name: str,
     stored: Mapping[str, StoredTensor],
     settings: Settings,
-    options: Settings | None = None,
     folders: Sequence[Folder] = (),
     generation_settings: Settings | None = None,
 ) -> Checkpoint:
@@ -95,12 +94,11 @@ def checkpoint_from_tensors(
         name: What to call the model.
         stored: Its tensors, under the names of any known layout. A missing bias is taken to be zeros.
         settings: What the module shows: n_heads, activation, norm_eps, drop_rate, and transformers' config.
-        options: The user's `LoadOptions`, for what `settings` lack.
         folders: Those that may hold its tokenizer.
         generation_settings: The generation config of a model from transformers.
     """
     settings = {**settings, **saved.read_generation_config(settings, generation_settings)}
-    return build_checkpoint(name, "module", Weights(stored, name), settings, options or {}, folders=folders)
+    return build_checkpoint(name, "module", Weights(stored, name), settings, {}, folders=folders)
 
 
 def build_checkpoint(
@@ -115,7 +113,7 @@ def build_checkpoint(
 ) -> Checkpoint:
     """Complete `weights` from the model's `settings`, then from the user's `options`, then from evidence.
 
-    `kind` becomes the checkpoint's format, and `files` hold the weights. See `tokenizer_loader` for the rest.
+    `kind` becomes the checkpoint's format, and `files` hold the weights. See `TokenizerLoader` for the rest.
     """
     if files and options.get("lora_scale") is not None and not has_lora(weights):
         raise ArgumentError(f"{name} has no LoRA layers: leave lora_scale out")
@@ -142,10 +140,10 @@ def build_checkpoint(
             f"See your Head.forward: give {config.emb_dim**-0.5:.8g} if it has C**-0.5, "
             f"and {config.head_dim**-0.5:.8g} if it has k.shape[-1]**-0.5",
         )
-    tensors.depend_on(settings=[config, saved.scale_queries(tensors, config, settings, scale)])
+    saved.scale_queries(tensors, config, settings, scale)
 
     ids = saved.read_generation_config(settings)
-    loader = tokenizer_loader(name, config.vocab_size, folders, ids, nearby, settings.get("tokenizer_class"))
+    loader = TokenizerLoader(name, config.vocab_size, folders, ids, nearby, settings.get("tokenizer_class"))
     checkpoint = Checkpoint(name, kind, config, tensors, loader, generation_config=ids)
     if weights.has_transformers_classifier:
         checkpoint.trained_by = "transformers"

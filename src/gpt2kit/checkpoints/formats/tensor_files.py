@@ -52,22 +52,18 @@ _STORAGE_TYPES = {
 }
 
 
-class _Storage(NamedTuple):
-    key: str
-    dtype: str
-
-
 class _View(NamedTuple):
     """A tensor. Its offset and strides count values."""
 
-    storage: _Storage
+    storage: str  # its key
+    dtype: str
     offset: int
     shape: Shape
     strides: Shape
 
 
-def _view(storage: _Storage, offset: int, shape: Shape, strides: Shape, *rest: object) -> _View:
-    return _View(storage, offset, tuple(shape), tuple(strides))
+def _view(storage: tuple[str, str], offset: int, shape: Shape, strides: Shape, *rest: object) -> _View:
+    return _View(*storage, offset, tuple(shape), tuple(strides))
 
 
 _TORCH_NAMES = {
@@ -133,20 +129,20 @@ def _read_archive(stream: IO[bytes]) -> tuple[Any, Places]:
 
 
 def _read_old_format(stream: IO[bytes]) -> tuple[Any, Places]:
-    storages: dict[str, _Storage] = {}
-    require(_unpickle(stream, storages) == _OLD_MAGIC_NUMBER, "it is some other pickle")
-    _version, _system, content, keys = (_unpickle(stream, storages) for _ in range(4))
+    dtypes: dict[str, str] = {}
+    require(_unpickle(stream, dtypes) == _OLD_MAGIC_NUMBER, "it is some other pickle")
+    _version, _system, content, keys = (_unpickle(stream, dtypes) for _ in range(4))
     places = {}
     for key in keys:
         (count,) = struct.unpack("<Q", stream.read(8))
         start = stream.tell()
-        places[key] = range(start, stream.seek(start + count * item_size(storages[key].dtype)))
+        places[key] = range(start, stream.seek(start + count * item_size(dtypes[key])))
     require(stream.tell() <= os.fstat(stream.fileno()).st_size, "its end is missing")
     return content, places
 
 
-def _unpickle(stream: IO[bytes], storages: dict[str, _Storage]) -> Any:
-    """The next pickle in the stream. `storages` gains those that it refers to."""
+def _unpickle(stream: IO[bytes], dtypes: dict[str, str]) -> Any:
+    """The next pickle in the stream. `dtypes` gains the key and type of each storage that it refers to."""
 
     def persistent_load(reference: tuple[Any, ...]) -> Any:
         if reference[0] == "module":  # the old format keeps a pickled module's source code beside its class
@@ -154,9 +150,9 @@ def _unpickle(stream: IO[bytes], storages: dict[str, _Storage]) -> Any:
         _, dtype, key, _device, _count, *view_of_another = reference
         require(not any(view_of_another), "it is from before torch 0.4")
         # torch stores its newer types, such as float8, as bytes.
-        return storages.setdefault(key, _Storage(key, dtype if dtype in _STORAGE_TYPES.values() else "U8"))
+        return key, dtypes.setdefault(key, dtype if dtype in _STORAGE_TYPES.values() else "U8")
 
-    unpickler: Any = DataUnpickler(stream, _TORCH_NAMES)
+    unpickler: Any = DataUnpickler(stream, stream.name, _TORCH_NAMES)
     unpickler.persistent_load = persistent_load  # it gives what the pickle refers to outside itself
     return unpickler.load()
 
@@ -183,7 +179,7 @@ def _is_state_dict(value: object) -> bool:
 
 
 def _stored(file: WeightsFile, places: Places, view: _View) -> StoredTensor:
-    (key, dtype), offset, shape, strides = view
+    key, dtype, offset, shape, strides = view
     numbers = (offset, *shape, *strides)
     require(all(isinstance(number, int) and number >= 0 for number in numbers), "a shape is not valid")
     place, itemsize = places[key], item_size(dtype)

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt2kit.checkpoints import Checkpoint, LoadOptions, use_tokenizer
-from gpt2kit.checkpoints.tokenizer_files import gpt2_tokenizer, tokenizer_loader
+from gpt2kit.checkpoints.tokenizer_files import TokenizerLoader, gpt2_tokenizer
 from gpt2kit.config import GPTConfig
 from gpt2kit.data.files import Source, check_path, unreadable
 from gpt2kit.data.tables import Table, table_of
@@ -200,7 +200,7 @@ def _new_model(base: Checkpoint, tokenizer: Tokenizer | None, settings: Settings
         shape["vocab_size"] = base.tokenizer.vocab_size if base.has_tokenizer else base.config.vocab_size
     elif base.has_tokenizer and settings.vocab_size - base.tokenizer.vocab_size not in _PADDING:
         # The data has some other tokenizer's ids, so the new model is saved without one.
-        missing = tokenizer_loader(f"a model with --vocab-size {settings.vocab_size}", settings.vocab_size)
+        missing = TokenizerLoader(f"a model with --vocab-size {settings.vocab_size}", settings.vocab_size)
         base = replace(base, load_tokenizer=missing, generation_config={})
     return replace(base, config=replace(base.config, n_labels=0, **shape), tensors={}, pad_to=0)
 
