@@ -12,7 +12,7 @@ from typing import Annotated, Any, TypedDict, Unpack
 from gpt2kit.checkpoints.checkpoint import Checkpoint
 from gpt2kit.checkpoints.files import read_json
 from gpt2kit.checkpoints.formats import huggingface, state_dicts
-from gpt2kit.checkpoints.formats.huggingface import ADAPTER_CONFIG, find_weights
+from gpt2kit.checkpoints.formats.huggingface import ADAPTER_CONFIG, WEIGHTS
 from gpt2kit.checkpoints.formats.state_dicts import checkpoint_from_tensors
 from gpt2kit.checkpoints.formats.tensor_files import is_llm_c
 from gpt2kit.checkpoints.saving import save_checkpoint
@@ -193,7 +193,7 @@ def _open_path(name: str, path: Path, options: dict[str, Any], need_weights: boo
     folder = LocalFolder(path if path.is_dir() else path.parent)
     config_file = folder.find("config.json")
     names_folder = path.is_dir() or _SIDE_FILE.fullmatch(path.name)
-    if names_folder and (folder.find(ADAPTER_CONFIG) or (config_file and find_weights(folder))):
+    if names_folder and (folder.find(ADAPTER_CONFIG) or (config_file and folder.find(*WEIGHTS))):
         return huggingface.read(name, folder, options, need_weights)
     # A path that does not exist is the prefix that a TensorFlow checkpoint's files share.
     is_tensorflow_file = path.suffix.startswith((".index", ".meta", ".data-")) or not path.exists()

@@ -12,12 +12,7 @@ import numpy as np
 from gpt2kit.checkpoints import tokenizer_files
 from gpt2kit.checkpoints.checkpoint import Checkpoint
 from gpt2kit.checkpoints.files import read_json, write_json
-from gpt2kit.checkpoints.formats.huggingface import (
-    ADAPTER_CONFIG,
-    GENERATION_CONFIG,
-    find_weights,
-    shard_names,
-)
+from gpt2kit.checkpoints.formats.huggingface import ADAPTER_CONFIG, GENERATION_CONFIG, WEIGHTS, shard_names
 from gpt2kit.checkpoints.formats.tensor_files import write_safetensors
 from gpt2kit.checkpoints.settings import describes_gpt2, to_settings
 from gpt2kit.checkpoints.sources import LocalFolder
@@ -102,7 +97,7 @@ def check_replaceable(folder: Path) -> None:
     except CheckpointError:
         settings = {}
     # A save of gpt2kit's that was killed may have left its config.json with no weights.
-    has_model = "gpt2kit" in settings or find_weights(LocalFolder(folder))
+    has_model = "gpt2kit" in settings or LocalFolder(folder).find(*WEIGHTS)
     if files and not (has_model and describes_gpt2(settings)):
         raise ArgumentError(
             f"{files[-1]} would be lost, and is not a GPT-2 model's: move it, or name another folder"
@@ -135,7 +130,7 @@ def _model_files(folder: Path) -> list[Path]:
     """The files of the model that transformers would open here: its weights first, and config.json last."""
     local = LocalFolder(folder)
     names = []
-    if weights := find_weights(local):
+    if weights := local.find(*WEIGHTS):
         names += [weights.name, *shard_names(weights)]
     if local.find("vocab.json") and local.find("merges.txt"):
         names += ["vocab.json", "merges.txt"]

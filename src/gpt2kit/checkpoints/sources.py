@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -45,8 +44,8 @@ class LocalFolder:
     def __str__(self) -> str:
         return str(self.path)
 
-    def find(self, name: str) -> Path | None:
-        return self.path / name if (self.path / name).is_file() else None
+    def find(self, *names: str) -> Path | None:
+        return next((self.path / name for name in names if (self.path / name).is_file()), None)
 
     find_local = find
 
@@ -76,21 +75,17 @@ class HubRepository:
         commit = reference.read_text().strip() if reference.is_file() else ""
         return commit if _COMMIT.fullmatch(commit) else None
 
-    def find_local(self, name: str) -> Path | None:
-        """The file of that name, if it is cached. Makes no request."""
-        if path := self._cached("snapshots", name):
-            return path
+    def find_local(self, *names: str) -> Path | None:
+        """The first of these files that is cached. Makes no request."""
+        repositories = [self]
         if former := _FORMER_NAME.fullmatch(self.name):
-            return HubRepository(former[1], self.revision, self.subfolder).find_local(name)
-        return None
+            repositories.append(HubRepository(former[1], self.revision, self.subfolder))
+        paths = (repository._cached("snapshots", name) for name in names for repository in repositories)
+        return next(filter(None, paths), None)
 
-    def find(self, name: str) -> Path | None:
-        """The file of that name, downloaded if need be. None if the repository has no such file."""
-        if path := self.find_local(name):
-            return path
-        if self._cached(".no_exist", name) or (is_standard_size(self) and name not in _STANDARD_FILES):
-            return None
-        return self._download(f"{self.subfolder}/{name}" if self.subfolder else name)
+    def find(self, *names: str) -> Path | None:
+        """The first of these files that the repository has. One that is cached is preferred to a download."""
+        return self.find_local(*names) or next(filter(None, map(self._download, names)), None)
 
     @property
     def _cache(self) -> Path:
@@ -103,8 +98,12 @@ class HubRepository:
         return path if path.is_file() else None
 
     def _download(self, name: str) -> Path | None:
+        """None if the repository has no such file. The cache remembers that too."""
+        if self._cached(".no_exist", name) or (is_standard_size(self) and name not in _STANDARD_FILES):
+            return None
         from huggingface_hub import errors, hf_hub_download
 
+        name = f"{self.subfolder}/{name}" if self.subfolder else name
         revision = self.commit or self.revision
         try:
             self._check_reachable(name, revision)
@@ -176,12 +175,6 @@ Folder = LocalFolder | HubRepository
 def is_standard_size(folder: Folder) -> bool:
     """Whether this is the repository of a size, such as 124M. All have GPT-2's own tokenizer."""
     return isinstance(folder, HubRepository) and str(folder) in REPOSITORIES.values()
-
-
-def find_first(folder: Folder, names: Sequence[str]) -> Path | None:
-    """The first of several files that a folder has. One that is cached is preferred to any download."""
-    found = (look(name) for look in (folder.find_local, folder.find) for name in names)
-    return next(filter(None, found), None)
 
 
 def with_parent(folder: Folder) -> list[Folder]:

@@ -212,7 +212,7 @@ def find_vocabulary(folder: Folder) -> Path | None:
     if is_standard_size(folder):  # its pair of files loads in two thirds of the time
         pair = folder.find_local("vocab.json") if folder.find_local("merges.txt") else None
         return pair or folder.find_local("tokenizer.json")
-    return next(filter(None, map(folder.find_local, _VOCABULARIES)), None)
+    return folder.find_local(*_VOCABULARIES)
 
 
 def fetch(folder: Folder) -> Path | None:
@@ -221,7 +221,7 @@ def fetch(folder: Folder) -> Path | None:
         # Settings come first, so that a vocabulary in the cache means that nothing is left to ask for.
         for name in SETTINGS_FILES:
             folder.find(name)
-        vocabulary = next(filter(None, map(folder.find, _VOCABULARIES)), None)
+        vocabulary = folder.find(*_VOCABULARIES)
     if vocabulary and vocabulary.name in _MERGES_FILES:
         folder.find(_MERGES_FILES[vocabulary.name])
     return vocabulary

@@ -22,6 +22,11 @@ class Place(NamedTuple):
     third: int | None = None  # query, key and value may be the thirds of one tensor
     is_block_matrix: bool = False  # these are [in, out] in TensorFlow and transformers, [out, in] elsewhere
 
+    def shape(self, own: Shape, in_by_out: bool) -> Shape:
+        """The shape of the tensor here, for a weight that has the shape `own` in GPTModel."""
+        whole = own if self.third is None else (3 * own[0], *own[1:])
+        return whole[::-1] if in_by_out and self.is_block_matrix else whole
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -208,18 +213,16 @@ class Weights:
         fused = {name: _Fused(tensor) for name, tensor in stored.items()}
         for name, shape in config.tensor_shapes().items():
             place = self.layout.place(name)
-            if place.name in stored:
-                transposed = place.is_block_matrix and self.is_in_by_out
-                self._check_shape(place, stored[place.name].shape, shape, transposed)
-                if place.third is None:
-                    readers[name] = partial(_read, stored[place.name], transposed)
-                else:
-                    readers[name] = partial(fused[place.name].read_third, place.third, transposed)
-                unused.discard(place.name)
-            elif optional_biases and name.endswith((".bias", ".shift")):
+            if optional_biases and name.endswith((".bias", ".shift")) and place.name not in stored:
                 readers[name] = InMemory(np.zeros(shape, np.float32)).read
+                continue
+            self._check_shape(place.name, place.shape(shape, self.is_in_by_out))
+            transposed = place.is_block_matrix and self.is_in_by_out
+            if place.third is None:
+                readers[name] = partial(_read, stored[place.name], transposed)
             else:
-                raise self.missing(place.name)
+                readers[name] = partial(fused[place.name].read_third, place.third, transposed)
+            unused.discard(place.name)
         if unused:
             raise CheckpointError(
                 f"{self.origin} holds {min(unused)}, which is not a weight of this GPT-2: "
@@ -232,24 +235,21 @@ class Weights:
         if self._head not in stored:
             return config
         rows, _ = self._matrix_shape(self._head)
-        if bias := stored.pop(self.layout.name("out_head.bias"), None):
-            self._fold_head_bias(bias, stored)
+        if self.has("out_head.bias"):
+            self._fold_head_bias(stored)
         if self._embedding in stored and are_equal(stored[self._head], stored[self._embedding]):
             del stored[self._head]
             return replace(config, tie_head=True, n_labels=0)
         is_classifier = config.n_labels or rows != config.vocab_size
         return replace(config, tie_head=False, n_labels=rows if is_classifier else 0)
 
-    def _fold_head_bias(self, bias: StoredTensor, stored: dict[str, StoredTensor]) -> None:
+    def _fold_head_bias(self, stored: dict[str, StoredTensor]) -> None:
         """GPT-2's output head has no bias. Move this one into the final norm, so that no logit changes."""
-        scale, shift = self.layout.name("final_norm.scale"), self.layout.name("final_norm.shift")
+        scale, shift, bias = map(self.layout.name, ("final_norm.scale", "final_norm.shift", "out_head.bias"))
         rows, width = stored[self._head].shape
-        for name in (scale, shift):
-            if name not in stored:
-                raise self.missing(name)
-            self._check_shape(Place(name), stored[name].shape, (width,), transposed=False)
-        self._check_shape(Place(self.layout.name("out_head.bias")), bias.shape, (rows,), transposed=False)
-        if not (amounts := bias.read()).any():
+        for name, length in ((scale, width), (shift, width), (bias, rows)):
+            self._check_shape(name, (length,))
+        if not (amounts := stored.pop(bias).read()).any():
             return
         head = stored[self._head].read()
         # With few outputs, as a classifier has, some change to the norm's shift adds just these amounts.
@@ -265,25 +265,22 @@ class Weights:
         stored[self._head] = InMemory(scaled + (constants / width - scaled.mean(1))[:, None])
         stored[scale] = stored[shift] = InMemory(np.ones(width, np.float32))
 
-    def _check_shape(self, place: Place, found: Shape, shape: Shape, transposed: bool) -> None:
-        whole = shape if place.third is None else (3 * shape[0], *shape[1:])
-        expected = whole[::-1] if transposed else whole
-        if found != expected:
+    def _check_shape(self, name: str, expected: Shape) -> None:
+        if (found := self._shape(name)) != expected:
             raise CheckpointError(
-                f"{self.origin}: {place.name} has shape {list(found)} where the model needs "
+                f"{self.origin}: {name} has shape {list(found)} where the model needs "
                 f"{list(expected)}: check that the settings and the weights are of the same model"
             )
 
     def _matrix_shape(self, name: str) -> Shape:
-        if name not in self.stored:
-            raise self.missing(name)
-        if len(shape := self.stored[name].shape) != 2 or 0 in shape:
+        if len(shape := self._shape(name)) != 2 or 0 in shape:
             raise CheckpointError(f"{self.origin}: {name} has shape {list(shape)}, which is not a matrix")
         return shape
 
-    def missing(self, name: str) -> CheckpointError:
-        """The error for a weight that is not stored."""
-        return CheckpointError(f"{self.origin} lacks the weight {name}: save or download the whole model")
+    def _shape(self, name: str) -> Shape:
+        if name not in self.stored:
+            raise CheckpointError(f"{self.origin} lacks the weight {name}: save or download the whole model")
+        return self.stored[name].shape
 
 
 def _read(tensor: StoredTensor, transposed: bool) -> Floats:
@@ -311,24 +308,18 @@ def export(config: GPTConfig, tensors: Mapping[str, Floats], layout: Layout, in_
     Query, key and value always have biases, zero if need be.
     """
     shapes = replace(config, qkv_bias=True).tensor_shapes()
+
+    def join(names: list[str], transposed: bool) -> Floats:
+        arrays = [tensors[name] if name in tensors else np.zeros(shapes[name], np.float32) for name in names]
+        whole = np.concatenate(arrays) if len(arrays) > 1 else arrays[0]
+        return np.ascontiguousarray(whole.T if transposed else whole)
+
+    exported = LazyTensors({}, {})
     parts: dict[str, list[str]] = {}
     for name in shapes:
         parts.setdefault(layout.name(name), []).append(name)
-
-    def is_transposed(names: list[str]) -> bool:
-        return in_by_out and layout.place(names[0]).is_block_matrix
-
-    def joined_shape(names: list[str]) -> Shape:
-        rows, *columns = shapes[names[0]]
-        shape = (len(names) * rows, *columns)
-        return shape[::-1] if is_transposed(names) else shape
-
-    def join(names: list[str]) -> Floats:
-        arrays = [tensors[name] if name in tensors else np.zeros(shapes[name], np.float32) for name in names]
-        whole = np.concatenate(arrays) if len(arrays) > 1 else arrays[0]
-        return np.ascontiguousarray(whole.T if is_transposed(names) else whole)
-
-    return LazyTensors(
-        {name: partial(join, names) for name, names in parts.items()},
-        {name: joined_shape(names) for name, names in parts.items()},
-    )
+    for names in parts.values():
+        place = layout.place(names[0])
+        exported.readers[place.name] = partial(join, names, in_by_out and place.is_block_matrix)
+        exported.shapes[place.name] = place.shape(shapes[names[0]], in_by_out)
+    return exported

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from gpt2kit.checkpoints import settings as saved
-from gpt2kit.checkpoints import tokenizer_files
+from gpt2kit.checkpoints import sources, tokenizer_files
 from gpt2kit.checkpoints.checkpoint import Checkpoint
 from gpt2kit.checkpoints.files import damaged, read_json
 from gpt2kit.checkpoints.formats.lora import Adapter
 from gpt2kit.checkpoints.formats.tensor_files import read_tensors
-from gpt2kit.checkpoints.sources import REPOSITORIES, Folder, LocalFolder, find_first, resolve, with_parent
+from gpt2kit.checkpoints.sources import Folder, LocalFolder, resolve, with_parent
 from gpt2kit.checkpoints.tensors import LazyTensors, WeightsFile
 from gpt2kit.checkpoints.tokenizer_files import TokenizerLoader
 from gpt2kit.checkpoints.weights import Weights
@@ -27,7 +27,8 @@ from gpt2kit.errors import ArgumentError, CheckpointError, Error
 GENERATION_CONFIG = "generation_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-_WEIGHTS = [name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", ".index.json")]
+# The file of a model's weights, or the index of its shards
+WEIGHTS = [name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", ".index.json")]
 
 
 def read(
@@ -49,7 +50,7 @@ def read(
     for option in ("lora_scale", "attention_scale"):
         if options[option] is not None:
             raise ArgumentError(f"{name} has its settings in config.json: leave {option} out")
-    size = next((size for size in SIZES if REPOSITORIES[size.lower()] == str(folder)), None)
+    size = next((size for size in SIZES if sources.REPOSITORIES[size.lower()] == str(folder)), None)
     if size and not (need_weights or has_weights(folder)):  # OpenAI's sizes are known without a request
         config = GPTConfig.from_size(size)
         loader = TokenizerLoader(name, config.vocab_size, [folder])
@@ -66,16 +67,18 @@ def read(
 
     # Those that may hold the tokenizer, the likeliest first
     folders = list(dict.fromkeys([*with_parent(folder), base]))
-    is_local = has_weights(base) and (not adapter or _has_adapter_weights(folder))
+    is_local = has_weights(base) and (not adapter or folder.find_local(*_ADAPTER_WEIGHTS))
     if need_weights and not is_local:
         _fetch_side_files(folders)
     tensors = LazyTensors({}, {})
     if need_weights or is_local:
-        shards = _open_shards(name, base, weights_file or find_weights(base))
+        shards = _open_shards(name, base, weights_file or base.find(*WEIGHTS))
         stored = {key: tensor for shard in shards for key, tensor in read_tensors(shard)[0].items()}
         weights = Weights(stored, shards[0].path if len(shards) == 1 else name, config.tie_head)
         if adapter:
-            shards.append(adapter.merge_into(weights, _adapter_weights(folder), is_tied=config.tie_head))
+            if not (path := folder.find(*_ADAPTER_WEIGHTS)):  # asked for after the base's
+                raise CheckpointError(f"{folder} has no adapter's weights: it needs {_ADAPTER_WEIGHTS[0]}")
+            shards.append(adapter.merge_into(weights, path, is_tied=config.tie_head))
             config = replace(config, vocab_size=weights.vocab_size)  # it may bring rows for new tokens
         config, tensors = weights.assemble(config)
         saved.scale_queries(tensors, config, settings)
@@ -103,17 +106,17 @@ def read(
 def _find_adapter(folder: Folder, need_weights: bool) -> tuple[Path | None, Folder]:
     """The folder's adapter_config.json, if it has one, and the folder of the whole model: the base.
 
-    That is another than `folder` if it holds only an adapter.
+    The base is `folder` itself, unless that holds only an adapter.
     """
     if has_weights(folder):
-        if need_weights:
+        if need_weights and not sources.is_standard_size(folder):
             _complete_cache(folder, ADAPTER_CONFIG)
         return folder.find_local(ADAPTER_CONFIG), folder
     if not (adapter_config := folder.find(ADAPTER_CONFIG)):
         return None, folder
     # The adapter's weights are fetched last. If they are cached, a base beside them would be cached too.
-    may_hold_base = not _has_adapter_weights(folder) and folder.find("config.json")
-    if may_hold_base and (not need_weights or find_weights(folder)):
+    may_hold_base = not folder.find_local(*_ADAPTER_WEIGHTS) and folder.find("config.json")
+    if may_hold_base and (not need_weights or folder.find(*WEIGHTS)):
         return adapter_config, folder
     base = _locate_base(folder, read_json(adapter_config))
     if need_weights and has_weights(base):
@@ -167,25 +170,9 @@ def _open_shards(name: str, folder: Folder, weights: Path | None) -> list[Weight
     return shards or [WeightsFile(weights)]
 
 
-def _adapter_weights(folder: Folder) -> Path:
-    """The adapter's own weights. Ask for them after the base's."""
-    if path := find_first(folder, _ADAPTER_WEIGHTS):
-        return path
-    raise CheckpointError(f"{folder} has no weights for its adapter: it needs {_ADAPTER_WEIGHTS[0]}")
-
-
-def _has_adapter_weights(folder: Folder) -> bool:
-    return any(map(folder.find_local, _ADAPTER_WEIGHTS))
-
-
-def find_weights(folder: Folder) -> Path | None:
-    """The weights file, or the index of its shards."""
-    return find_first(folder, _WEIGHTS)
-
-
 def has_weights(folder: Folder) -> bool:
     """Whether the weights can be read without a request."""
-    path = next(filter(None, map(folder.find_local, _WEIGHTS)), None)
+    path = folder.find_local(*WEIGHTS)
     return path is not None and all(map(folder.find_local, shard_names(path)))
 
 

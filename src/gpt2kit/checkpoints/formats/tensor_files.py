@@ -35,7 +35,7 @@ _OLD_MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
 _ZIP_ENTRY_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and padding that follow it
 # Where training scripts put the weights, beside an optimiser's state and counters.
 _WEIGHTS_KEYS = ("model_state_dict", "model", "state_dict", "model_state")
-# torch's name for a type of storage, and safetensors' name for the type of its values
+# torch's name for a type of storage, and the type of its values as `item_size` reads it
 _STORAGE_TYPES = {
     "Double": "F64",
     "Float": "F32",
