@@ -100,14 +100,11 @@ class Report:
         for (_, part), alike in groups.items():
             for problem, layers in alike.items():
                 steps = zip(*(layer.name.split(".") for layer in layers), strict=True)
-                name = (
-                    layers[0].name if problem else ".".join(s[0] if len(set(s)) == 1 else "*" for s in steps)
-                )
+                pattern = ".".join(step[0] if len(set(step)) == 1 else "*" for step in steps)
+                name = (layers[0].name if problem else pattern) or self.model
                 count = f" (in {len(layers)} places)" if problem and layers[1:] else ""
                 size = max(layer.difference for layer in layers)
-                rows.append(
-                    (name or self.model, part, f"{size:.1e}" if size else "", (problem or "ok") + count)
-                )
+                rows.append((name, part, f"{size:.1e}" if size else "", (problem or "ok") + count))
         return rows
 
 
@@ -251,9 +248,8 @@ def _bad_values(comparison: Comparison) -> Iterator[Problem]:
         if layer.kind == "norm" and layer.bias is not None and (layer.bias == 1).all():
             yield path, "what is added to the normalised input is all ones: the shift starts at zeros"
         tensors = (layer.output, layer.weight, layer.bias) if layer.kind == "norm" else (layer.output,)
-        if not comparison.problems and not all(
-            tensor.isfinite().all() for tensor in tensors if tensor is not None
-        ):
+        is_finite = all(tensor.isfinite().all() for tensor in tensors if tensor is not None)
+        if not is_finite and not comparison.problems:
             yield path, "it gives NaN or infinity, as after training that diverged"
             return
 

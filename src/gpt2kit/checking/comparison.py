@@ -135,9 +135,8 @@ class Comparison:
 
     def _part(self, part: Part, caller: str, x: Expected, following: Part | None = None) -> Expected:
         first, path = part.layers[0], self.parts.path_of(part.layers)
-        if part.kind is Kind.UNKNOWN or (
-            part.kind is Kind.NORM and part.input is None and not self.is_in_order
-        ):
+        has_unknown_input = part.kind is Kind.NORM and part.input is None and not self.is_in_order
+        if part.kind is Kind.UNKNOWN or has_unknown_input:
             return x  # nothing says what it should give
         x = self._handed_on(caller, part.input, x)
         output = part.call.output if part.call else None
@@ -159,13 +158,10 @@ class Comparison:
                 self._attention(part, path)
             elif part.kind is Kind.FEED_FORWARD:
                 self._feed_forward(part, path)
-            last = part.layers[-1]
-            x = mistakes.after_linear(first.input, last.output)
-            x = (
-                Expected(enclosing_call(part.layers).output)
-                if last.attends
-                else self._compare(path, output, x)
-            )
+            if part.layers[-1].attends:  # it has no output projection
+                x = Expected(enclosing_call(part.layers).output)
+            else:
+                x = self._compare(path, output, mistakes.after_linear(first.input, part.layers[-1].output))
         if part.call or part.kind in (Kind.TOKENS, Kind.POSITIONS):
             self.add(path, part.kind)
         return x
@@ -202,7 +198,7 @@ class Comparison:
 
     def _norm(self, layer: Layer, given: Expected, output: Tensor | None) -> Expected:
         x, call = given.tensor, layer.calls[-1]
-        is_own = call.n_layers <= 1  # the norm has a module to itself
+        is_own = len(call.layers) <= 1  # the norm has a module to itself
         attributes = [*vars(call.module).values(), *call.module.buffers()] if is_own else []
         has_plain_vector = any(isinstance(a, Tensor) and a.numel() == x.shape[1] for a in attributes)
         if layer.weight is None:
@@ -235,7 +231,7 @@ class Comparison:
     def _feed_forward(self, part: Part, path: str) -> None:
         up, down = part.layers
         self._name(up, path, "linear layer")
-        between = [call for call in self._trace.calls if call.sources == {up} and not call.n_layers]
+        between = [call for call in self._trace.calls if call.sources == {up} and not call.layers]
         call = next((call for call in between if not isinstance(call.module, nn.Dropout | nn.Identity)), None)
         hidden = self._compare(path, call.input if call else None, Expected(up.output))
         activated = self._activation(hidden.tensor, call.output if call else down.input)

@@ -35,59 +35,47 @@ def _combined(kinds: Sequence[Sequence[str]], most: int) -> Iterator[tuple[str, 
             yield from product(*chosen)
 
 
-class Centring(StrEnum):
-    NO_MEAN = "the mean is not subtracted"
-    RMS = "the mean is not subtracted, even for the variance: this is RMSNorm"
-
-
-class Root(StrEnum):
-    NONE = "it divides by the variance, not by its square root"
-    EPS_OUTSIDE = "eps is added after the square root, not inside it"
-
-
-class Axis(StrEnum):
-    TOKENS = "the mean and variance are taken over the tokens: use dim=-1"
-    ALL = "the mean and variance are taken over the whole text: use dim=-1"
-
-
+NO_MEAN = "the mean is not subtracted"
+RMS = "the mean is not subtracted, even for the variance: this is RMSNorm"
+NO_ROOT = "it divides by the variance, not by its square root"
+EPS_OUTSIDE = "eps is added after the square root, not inside it"
+OVER_TOKENS = "the mean and variance are taken over the tokens: use dim=-1"
+OVER_ALL = "the mean and variance are taken over the whole text: use dim=-1"
 UNBIASED = "the variance is unbiased, divided by n - 1: pass unbiased=False"
 SHIFT_FIRST = "the shift is added before the scale is applied: scale first"
+_NORM_MISTAKES = [[UNBIASED], [NO_ROOT, EPS_OUTSIDE], [NO_MEAN, RMS], [OVER_TOKENS, OVER_ALL]]
 
 
-def layer_norm(x: Expected, scale: Tensor, shift: Tensor, eps: float, possible_eps: list[float]) -> Expected:
+def layer_norm(
+    given: Expected, scale: Tensor, shift: Tensor, eps: float, possible_eps: list[float]
+) -> Expected:
     wrong_eps = {"eps is left out of the variance, or is too small": 0.0}
     wrong_eps |= {f"eps is {other:g}, and should be {eps:g}": other for other in possible_eps if other != eps}
-    kinds: list[Sequence[str]] = [[UNBIASED], [*Root], [*Centring], [*Axis], [*wrong_eps], [SHIFT_FIRST]]
 
-    def result(mistakes: Collection[str]) -> Tensor:
-        used = next((wrong_eps[words] for words in mistakes if words in wrong_eps), eps)
-        return _layer_norm(x.tensor, scale, shift, used, mistakes)
+    def result(x: Tensor, mistakes: Collection[str] = ()) -> Tensor:
+        axes = (0,) if OVER_TOKENS in mistakes else (0, 1) if OVER_ALL in mistakes else (1,)
+        variance = x.var(axes, keepdim=True, unbiased=UNBIASED in mistakes)
+        if RMS in mistakes:
+            variance = x.square().mean(axes, keepdim=True)
+        used_eps = next((wrong_eps[words] for words in mistakes if words in wrong_eps), eps)
+        if NO_ROOT in mistakes:
+            deviation = variance + used_eps
+        elif EPS_OUTSIDE in mistakes:
+            deviation = variance.sqrt() + used_eps
+        else:
+            deviation = (variance + used_eps).sqrt()
+        mean = 0 if NO_MEAN in mistakes or RMS in mistakes else x.mean(axes, keepdim=True)
+        normalised = (x - mean) / deviation
+        return scale * (normalised + shift) if SHIFT_FIRST in mistakes else scale * normalised + shift
 
-    guesses = (("; ".join(mistakes), result(mistakes)) for mistakes in _combined(kinds, _MOST_AT_ONCE))
-    advice = "it is not GPT-2's layer norm: scale * (x - mean) / sqrt(variance + eps) + shift, over dim=-1"
     # If the norm's input was not seen, a mistake in that input shows only now.
-    earlier = ((words, _layer_norm(y, scale, shift, eps, ())) for words, y in x.guesses)
-    skipped = (
-        "the scale and shift are applied to the input as it came: normalise it first",
-        scale * x.tensor + shift,
-    )
-    return Expected(result(()), chain(earlier, [skipped], guesses), advice)
-
-
-def _layer_norm(x: Tensor, scale: Tensor, shift: Tensor, eps: float, mistakes: Collection[str]) -> Tensor:
-    axes = (0,) if Axis.TOKENS in mistakes else (0, 1) if Axis.ALL in mistakes else (1,)
-    variance = x.var(axes, keepdim=True, unbiased=UNBIASED in mistakes)
-    if Centring.RMS in mistakes:
-        variance = x.square().mean(axes, keepdim=True)
-    if Root.NONE in mistakes:
-        deviation = variance + eps
-    elif Root.EPS_OUTSIDE in mistakes:
-        deviation = variance.sqrt() + eps
-    else:
-        deviation = (variance + eps).sqrt()
-    mean = 0 if any(kind in mistakes for kind in Centring) else x.mean(axes, keepdim=True)
-    normalised = (x - mean) / deviation
-    return scale * (normalised + shift) if SHIFT_FIRST in mistakes else scale * normalised + shift
+    earlier = ((words, result(x)) for words, x in given.guesses)
+    skipped = "the scale and shift are applied to the input as it came: normalise it first"
+    possible = _combined([*_NORM_MISTAKES, [*wrong_eps], [SHIFT_FIRST]], _MOST_AT_ONCE)
+    own = (("; ".join(mistakes), result(given.tensor, mistakes)) for mistakes in possible)
+    guesses = chain(earlier, [(skipped, scale * given.tensor + shift)], own)
+    advice = "it is not GPT-2's layer norm: scale * (x - mean) / sqrt(variance + eps) + shift, over dim=-1"
+    return Expected(result(given.tensor), guesses, advice)
 
 
 def measured_eps(x: Tensor, output: Tensor, scale: Tensor, shift: Tensor) -> float:
@@ -258,10 +246,8 @@ def activation(x: Tensor, results: dict[str, Tensor], wanted: Any) -> Expected:
 def _wrong_activations(x: Tensor, results: dict[str, Tensor], wanted: str) -> Iterator[tuple[str, Tensor]]:
     for name, result in results.items():
         kind = "activation" if "relu" in (name, wanted) else "GELU"
-        yield (
-            f"another {kind}: this is {_ACTIVATION_NAMES[name]}, and should be {_ACTIVATION_NAMES[wanted]}",
-            result,
-        )
+        words = f"this is {_ACTIVATION_NAMES[name]}, and should be {_ACTIVATION_NAMES[wanted]}"
+        yield f"another {kind}: {words}", result
     yield "another GELU: this is the sigmoid approximation", x * torch.sigmoid(1.702 * x)
     yield "the activation is SiLU, not GELU", F.silu(x)
     yield "there is no activation (GELU): the input goes through unchanged", x

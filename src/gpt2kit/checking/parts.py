@@ -177,19 +177,16 @@ class Parts:
         if self.piece == "model" and not any(part.kind is Kind.POSITIONS for part in parts):
             yield "", "the positions' embeddings are not added: GPT-2 learns them, in a second nn.Embedding"
         if kinds[:4] == [Kind.ATTENTION, Kind.NORM, Kind.FEED_FORWARD, Kind.NORM]:
-            yield from (
-                (_caller(p), "the norms come after the layers: GPT-2's come before") for p in sublayers
-            )
+            for part in sublayers:
+                yield _caller(part), "the norms come after the layers: GPT-2's come before"
             return
         for before, part in pairwise([Part(Kind.UNKNOWN, []), *parts]):
             if (part in sublayers or part.kind is Kind.HEAD) and before.kind is not Kind.NORM:
                 yield _caller(part), f"no layer norm with a learned scale comes before the {part.kind}"
             ends_block = part is parts[-1] and self.piece == "block"
             if part.kind is Kind.NORM and (before.kind is Kind.NORM or ends_block):
-                yield (
-                    _caller(part),
-                    f"{self.name_of(part.layers[0])} cannot be placed: GPT-2 has no norm there",
-                )
+                name = self.name_of(part.layers[0])
+                yield _caller(part), f"{name} cannot be placed: GPT-2 has no norm there"
             if part.kind is Kind.ATTENTION and part.layers[-1].attends:
                 yield self.path_of(part.layers), "no linear layer (output projection) follows the heads"
         in_turn = zip(sublayers, cycle((Kind.ATTENTION, Kind.FEED_FORWARD)))
@@ -223,26 +220,20 @@ class Parts:
         """A right model's weights under `GPTModel`'s names, each with the path of its module."""
         blocks = [f"trf_blocks.{i}" for i in range(len(arrangements))]
         in_blocks = [f"{block}.{name}" for block in blocks for name in ("norm1", "att", "norm2", "ff")]
+        names = ["tok_emb", "pos_emb", *in_blocks, "final_norm", "out_head"]
         layers: dict[str, Layer] = {}
-        for name, part in zip(
-            ["tok_emb", "pos_emb", *in_blocks, "final_norm", "out_head"], self.found, strict=False
-        ):
+        for name, part in zip(names, self.found, strict=False):
             *firsts, last = part.layers
             if part.kind is Kind.FEED_FORWARD:
                 layers |= {f"{name}.layers.0": firsts[0], f"{name}.layers.2": last}
             elif part.kind is Kind.ATTENTION and (arrangement := arrangements[in_blocks.index(name) // 4]):
                 weights = arrangement.split(torch.cat([layer.weight.cpu() for layer in firsts]).T)
-                biases = [torch.zeros_like(f.output[0]) if f.bias is None else f.bias.cpu() for f in firsts]
-                thirds = zip(
-                    weights,
-                    arrangement.split(torch.cat(biases)),
-                    part.roles(arrangement).values(),
-                    strict=True,
-                )
-                for role, (weight, bias, (layer, *_)) in zip(("query", "key", "value"), thirds, strict=True):
-                    layers[f"{name}.W_{role}"] = replace(
-                        layer, weight=weight.T, bias=None if layer.bias is None else bias
-                    )
+                joined = [torch.zeros_like(f.output[0]) if f.bias is None else f.bias.cpu() for f in firsts]
+                biases = arrangement.split(torch.cat(joined))
+                makers = [members[0] for members in part.roles(arrangement).values()]
+                for i, role in enumerate(("query", "key", "value")):
+                    bias = None if makers[i].bias is None else biases[i]
+                    layers[f"{name}.W_{role}"] = replace(makers[i], weight=weights[i].T, bias=bias)
                 layers[f"{name}.out_proj"] = last
             else:
                 layers[name] = last
@@ -293,10 +284,10 @@ def enclosing_call(layers: Sequence[Layer]) -> Call:
 def own_call(layers: Sequence[Layer]) -> Call | None:
     """The module that ran these layers and no others, if there is one."""
     call = enclosing_call(layers)
-    return call if call.n_layers == len(layers) else None
+    return call if len(call.layers) == len(layers) else None
 
 
 def _caller(part: Part) -> str:
     """The path of the module that runs this part among others."""
-    calls = [call for call in part.layers[0].calls if call.n_layers > len(part.layers)]
+    calls = [call for call in part.layers[0].calls if len(call.layers) > len(part.layers)]
     return calls[-1].path if calls else ""

@@ -10,7 +10,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from types import FunctionType
 from typing import Any, Literal
@@ -52,7 +52,7 @@ class Call:
     sources: frozenset[Layer]
     input: Any
     output: Any = None
-    n_layers: int = 0  # how many layers ran during it
+    layers: list[Layer] = field(default_factory=list)  # those that ran during it
 
 
 @contextmanager
@@ -260,8 +260,6 @@ class Tracer(TorchFunctionMode):
 
     def _note(self, layer: Layer) -> frozenset[Layer]:
         self.layers.append(layer)
-        for call in layer.calls:
-            call.n_layers += 1
         return frozenset([layer])
 
     def _look_for_attention(
@@ -293,28 +291,27 @@ class Tracer(TorchFunctionMode):
                 call = self._running.pop()
                 output = _first_floats(result)
                 call.output = self._rows(output)
+                call.layers = [layer for layer in self.layers if call in layer.calls]
                 if isinstance(result, Tensor) and len(args) == 1 and self._is_adapted(call, args[0]):
                     self.activations[result] = self._merge(call, args[0])
                 self.result_sources = self.activations.get(output, frozenset())
 
     def _is_adapted(self, call: Call, x: Tensor) -> bool:
         """Whether a module is one linear function made of several side by side, as a layer with LoRA is."""
-        layers = self.layers[len(self.layers) - call.n_layers :]
-        if call.input is None or any(layer.kind != "linear" or layer.attends for layer in layers):
+        if call.input is None or any(layer.kind != "linear" or layer.attends for layer in call.layers):
             return False
-        if sum(layer.sources == call.sources for layer in layers) < 2:
+        if sum(layer.sources == call.sources for layer in call.layers) < 2:
             return False
         # A linear f has f(-2x) = 3 f(0) - 2 f(x).
         at_zero, at_minus_two = (self._rows(call.module.forward(factor * x)) for factor in (0, -2))
         return relative_difference(at_minus_two, 3 * at_zero - 2 * call.output) < 1e-4
 
     def _merge(self, call: Call, x: Tensor) -> frozenset[Layer]:
-        parameters = [parameter for layer in self.layers[-call.n_layers :] for parameter in layer.parameters]
+        parameters = [parameter for layer in call.layers for parameter in layer.parameters]
         merged = Layer("linear", parameters, call.sources, [*self._running, call], call.input, call.output)
         self._measure(merged, call.module.forward, x)
-        del self.layers[-call.n_layers :]
-        for outer in merged.calls:  # `call` itself is the last of them
-            outer.n_layers -= call.n_layers
+        del self.layers[-len(call.layers) :]
+        call.layers = [merged]
         return self._note(merged)
 
     def _measure(self, layer: Layer, function: Callable[[Tensor], Tensor], x: Tensor) -> None:
@@ -387,9 +384,8 @@ def relative_difference(theirs: Tensor, ours: Tensor) -> float:
         return torch.inf
     distances = (theirs - ours).masked_fill(~theirs.isfinite() & ~ours.isfinite(), 0).norm(dim=-1)
     lengths = torch.maximum(theirs.nan_to_num(0, 0, 0).norm(dim=-1), ours.nan_to_num(0, 0, 0).norm(dim=-1))
-    lengths = lengths.clamp_min(lengths.median()).clamp_min(
-        1e-30
-    )  # so that a short vector's rounding is small
+    # No length counts as less than the median, so that a short vector's rounding is small.
+    lengths = lengths.clamp_min(lengths.median()).clamp_min(1e-30)
     return (distances / lengths).nan_to_num(torch.inf, torch.inf).max().item()
 
 
