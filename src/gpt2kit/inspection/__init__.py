@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,7 +17,7 @@ from gpt2kit.checking.tracing import evaluating
 from gpt2kit.checkpoints import Checkpoint, LoadOptions, Source
 from gpt2kit.classifier import Classifier, classifier_tokens, label_scores
 from gpt2kit.config import GPTConfig
-from gpt2kit.data.token_ids import TokenIds, as_token_ids
+from gpt2kit.data.token_ids import TokenIds, as_token_ids, is_empty_ids, is_token_ids
 from gpt2kit.errors import ArgumentError, check_integer
 from gpt2kit.inspection.trace import Candidate, Followed, Lens, Trace
 from gpt2kit.language_model import LanguageModel
@@ -72,15 +72,16 @@ def inspect(
     token_ids = _encode(text, checkpoint) if isinstance(text, str) else text
     tokens = _checked_tokens(token_ids, checkpoint.config, max_tokens)
     outputs = Outputs(checkpoint)
-    followed = outputs.find_all(follow)
+    followed_ids = outputs.find_all(follow)
 
     module = module or build_model(checkpoint, copy=False)
     with evaluating(module):
-        with recording(module, len(tokens), kept=len(tokens)) as record:
-            logits = module(_batch_of_one(tokens, module))[0].float().cpu()
+        with recording(module, tokens, kept=len(tokens)) as record:
+            logits = module(record.batch)[0].float().cpu()
         hidden_states = torch.stack(record.hidden_states)
-        lens = read_lens(module, hidden_states, outputs.count, followed, outputs.probabilities)
+        lens, followed = _read_lens(module, hidden_states, outputs, followed_ids)
     best = outputs.probabilities(logits[-1])[: outputs.count].topk(min(top, outputs.count))
+    best_ids = best.indices.tolist()
     n_heads = record.attention.shape[1]
 
     return Trace(
@@ -91,24 +92,9 @@ def inspect(
         head_outputs=torch.stack(record.head_outputs).unflatten(-1, (n_heads, -1)).transpose(1, 2).numpy(),
         mlp_activations=torch.stack(record.mlp_activations).numpy(),
         logits=logits.numpy(),
-        next_tokens=[
-            Candidate(token, outputs.label(token), probability)
-            for token, probability in zip(best.indices.tolist(), best.values.tolist(), strict=True)
-        ],
-        lens=Lens(
-            tokens=lens.best_ids.numpy(),
-            labels=[list(map(outputs.label, row)) for row in lens.best_ids.tolist()],
-            probabilities=lens.best_probabilities.numpy(),
-        ),
-        followed=[
-            Followed(
-                token,
-                outputs.label(token),
-                lens.followed_probabilities[..., i].numpy(),
-                lens.followed_ranks[..., i].numpy(),
-            )
-            for i, token in enumerate(followed)
-        ],
+        next_tokens=list(map(Candidate, best_ids, map(outputs.label, best_ids), best.values.tolist())),
+        lens=lens,
+        followed=followed,
         predicts="label" if checkpoint.config.n_labels else "next token",
     )
 
@@ -127,10 +113,11 @@ def inspect_last(
     check_integer("count", count, 1)
     tokens = _checked_tokens(token_ids, model.config)
     with evaluating(model):
-        with recording(model, len(tokens), kept=min(count, len(tokens))) as record:
-            model.trf_blocks(model.embed(_batch_of_one(tokens, model)))
-        lens = read_lens(model, torch.stack(record.hidden_states), vocab_size)
-    return LastPositions(record.attention.numpy(), lens.best_ids.numpy(), lens.best_probabilities.numpy())
+        with recording(model, tokens, kept=min(count, len(tokens))) as record:
+            model.trf_blocks(model.embed(record.batch))
+        layers = _lens_logits(model, torch.stack(record.hidden_states))
+        probabilities, best_ids = _stacked(logits.softmax(-1)[:, :vocab_size].max(-1) for logits in layers)
+    return LastPositions(record.attention.numpy(), best_ids, probabilities)
 
 
 def _open(model: Any, options: LoadOptions) -> tuple[Checkpoint, GPTModel | None]:
@@ -151,26 +138,19 @@ def _encode(text: str, checkpoint: Checkpoint) -> list[int]:
     """As the model is used: a prompt for a language model, and a whole text for a classifier."""
     if not text:
         return []
-    return (
-        classifier_tokens(checkpoint, text)
-        if checkpoint.config.n_labels
-        else checkpoint.tokenizer.encode_prompt(text)
-    )
+    if checkpoint.config.n_labels:
+        return classifier_tokens(checkpoint, text)
+    return checkpoint.tokenizer.encode_prompt(text)
 
 
-def _checked_tokens(
-    token_ids: TokenIds | Tensor, config: GPTConfig, max_tokens: int | None = None
-) -> list[int]:
+def _checked_tokens(token_ids: Any, config: GPTConfig, max_tokens: int | None = None) -> list[int]:
     if isinstance(token_ids, Tensor | np.ndarray) and token_ids.ndim == 2 and len(token_ids) == 1:
         token_ids = token_ids[0]  # as text_to_token_ids gives them
-    if (
-        not isinstance(token_ids, list | tuple | range | np.ndarray | Tensor)
-        or getattr(token_ids, "ndim", 1) != 1
-    ):
+    if is_empty_ids(token_ids):
+        raise ArgumentError("the text is empty: give at least one token to inspect")
+    if not is_token_ids(token_ids):
         raise ArgumentError(f"text must be a string or one text's token ids, not {type(token_ids).__name__}")
     token_ids = token_ids[:max_tokens]
-    if len(token_ids) == 0:
-        raise ArgumentError("the text is empty: give at least one token to inspect")
     if len(token_ids) > config.context_length:
         raise ArgumentError(
             f"the text has {len(token_ids):,} tokens and the model's window holds {config.context_length:,}: "
@@ -179,14 +159,11 @@ def _checked_tokens(
     return as_token_ids(token_ids, config.vocab_size).tolist()
 
 
-def _batch_of_one(tokens: list[int], model: GPTModel) -> Tensor:
-    return torch.tensor([tokens], device=model.tok_emb.weight.device)
-
-
 @dataclass
 class Recording:
     """For the last tokens of one text, in float32 on the CPU. Each list has a tensor per block."""
 
+    batch: Tensor  # [1, tokens]: all the text's ids, on the model's device
     attention: Tensor  # [layer, head, kept, tokens]
     hidden_states: list[Tensor] = field(default_factory=list)  # [kept, width]; the embeddings come first
     head_outputs: list[Tensor] = field(default_factory=list)  # [kept, heads * head_dim]
@@ -194,15 +171,16 @@ class Recording:
 
 
 @contextmanager
-def recording(model: GPTModel, length: int, kept: int) -> Iterator[Recording]:
-    """Run the model once inside this `with`, on one text of `length` tokens.
+def recording(model: GPTModel, tokens: list[int], kept: int) -> Iterator[Recording]:
+    """Run the model once inside this `with`, on the recording's `batch`.
 
     These hooks run after the user's own, so they see what those have changed.
     """
-    layers = model.attention_layers
+    layers, length = model.attention_layers, len(tokens)
     shape = (len(layers), layers[0].num_heads, kept, length)
     require_memory(4 * math.prod(shape), f"the attention of {length:,} tokens", "use a shorter text")
-    record = Recording(torch.empty(shape, dtype=torch.float32, device="cpu"))
+    batch = torch.tensor([tokens], device=model.tok_emb.weight.device)
+    record = Recording(batch, torch.empty(shape, dtype=torch.float32, device="cpu"))
     attended: list[MultiHeadAttention] = []
 
     def attend(layer: MultiHeadAttention, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
@@ -254,37 +232,38 @@ def _measured_weights(attend: Attend, queries: Tensor, keys: Tensor) -> Tensor:
     return torch.cat(parts, -1)[0, :, :, :length]
 
 
-class LensReadings(NamedTuple):
-    """All are [layer + 1, token]. The last two have a further axis, of the followed tokens."""
-
-    best_ids: Tensor
-    best_probabilities: Tensor
-    followed_probabilities: Tensor
-    followed_ranks: Tensor  # 1 is the likeliest
-
-
-def read_lens(
-    model: GPTModel,
-    hidden_states: Tensor,
-    vocab_size: int | None = None,
-    followed: Sequence[int] = (),
-    to_probabilities: Callable[[Tensor], Tensor] = lambda logits: logits.softmax(-1),
-) -> LensReadings:
+def _lens_logits(model: GPTModel, hidden_states: Tensor) -> Iterator[Tensor]:
     """The logit lens: send hidden states [layer + 1, token, width] through the final norm and the head.
 
-    Ids from `vocab_size` up, which only pad the model's table, are never predicted.
+    Yields each layer's logits in turn, as [token, output].
     """
-    parts = []
     for states in hidden_states.split(max(1, _LENS_ROWS_AT_ONCE // hidden_states.shape[1])):
-        logits = model.out_head(model.final_norm(states.to(model.tok_emb.weight))).float()
-        probabilities = to_probabilities(logits)[..., :vocab_size]
-        logits = logits[..., :vocab_size]  # unlike probabilities, these do not round to a tie at 0
-        best = probabilities.max(-1)
-        ranks = torch.empty((*best.indices.shape, len(followed)), dtype=torch.long)
+        yield from model.out_head(model.final_norm(states.to(model.tok_emb.weight))).float()
+
+
+def _read_lens(
+    model: GPTModel, hidden_states: Tensor, outputs: "Outputs", followed: list[int]
+) -> tuple[Lens, list[Followed]]:
+    """The likeliest output at each layer and token, and how the followed ones stand there."""
+    layers = []
+    for logits in _lens_logits(model, hidden_states):
+        probabilities = outputs.probabilities(logits)[:, : outputs.count]
+        logits = logits[:, : outputs.count]  # unlike probabilities, these do not round to a tie at 0
+        ranks = torch.empty((len(logits), len(followed)), dtype=torch.long)
         for column, token in enumerate(followed):
-            ranks[..., column] = 1 + (logits > logits[..., token, None]).sum(-1)
-        parts.append((best.indices, best.values, probabilities[..., list(followed)], ranks))
-    return LensReadings(*(torch.cat(tensors).cpu() for tensors in zip(*parts, strict=True)))
+            ranks[:, column] = 1 + (logits > logits[:, token, None]).sum(-1)
+        layers.append((*probabilities.max(-1), probabilities[:, followed], ranks))
+    highest, best_ids, followed_probabilities, followed_ranks = _stacked(layers)
+    lens = Lens(best_ids, [list(map(outputs.label, row)) for row in best_ids.tolist()], highest)
+    return lens, [
+        Followed(token, outputs.label(token), followed_probabilities[..., i], followed_ranks[..., i])
+        for i, token in enumerate(followed)
+    ]
+
+
+def _stacked(layers: Iterable[Sequence[Tensor]]) -> list[NDArray]:
+    """From a few tensors for each layer to as many arrays, whose first axis is the layer."""
+    return [torch.stack(tensors).cpu().numpy() for tensors in zip(*layers, strict=True)]
 
 
 class Outputs:
