@@ -5,7 +5,6 @@ into windows and run a few thousand tokens at a time, so the working memory does
 """
 
 import math
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple, get_args
@@ -107,8 +106,7 @@ class Embedder:
             start = len(tokens)
             tokens += own
             if self.pooling == "word":
-                words = [(word.token_start, word.token_end) for word in word_spans(tokenizer, text, own)]
-                spans.append(start + np.array(words, np.int64).reshape(-1, 2))
+                spans.append(start + np.array(word_spans(tokenizer, text, own), np.int64).reshape(-1, 2))
             elif len(parts) == 1 and not context:
                 spans.append(self._spans(0, len(tokens) + len(tokenizer.suffix_ids)))
             else:
@@ -126,12 +124,16 @@ class Embedder:
         checked = as_token_ids(tokens, self.checkpoint.config.vocab_size)
         return PooledText(checked, starts, ends, list(map(len, spans)))
 
-    def vectors(self, texts: Iterable[PooledText]) -> Iterator[Floats]:
+    def vectors(self, texts: Sequence[PooledText]) -> Iterator[Floats]:
         """All the texts' vectors in order, a `[vectors, *self.shape]` block at a time."""
+        sequences = (
+            HiddenStates(self.engine, text.tokens[start:end].tolist(), end - first, tuple(self.layers))
+            for text, (start, first, end) in self._windows(texts)
+        )
         # The sum so far of a span that goes on in the next window.
         carried = np.zeros(math.prod(self.shape))
-        for text, window, states in self._hidden_states(texts):
-            states = states.reshape(len(states), -1)  # the layers side by side
+        for (text, window), done in zip(self._windows(texts), self.engine.complete(sequences), strict=True):
+            states = done.states.reshape(len(done.states), -1)  # the layers side by side
             _, starts, ends, _ = text
             # The spans that overlap this window, counted from its first hidden state.
             spans = slice(np.searchsorted(ends, window.first, "right"), np.searchsorted(starts, window.end))
@@ -146,19 +148,11 @@ class Embedder:
             means = sums / (ends - starts)[:, None]
             yield means[is_complete].astype(np.float32).reshape(-1, *self.shape)
 
-    def _hidden_states(self, texts: Iterable[PooledText]) -> Iterator[tuple[PooledText, Window, Floats]]:
-        """Each window of each text, with the hidden states that it adds."""
-        places: deque[tuple[PooledText, Window]] = deque()  # of the sequences that the engine has taken
+    def _windows(self, texts: Sequence[PooledText]) -> Iterator[tuple[PooledText, Window]]:
+        """Each window of each text."""
         size = self.checkpoint.config.context_length
-
-        def sequences() -> Iterator[HiddenStates]:
-            for text in texts:
-                # Tokens before the first span are only context, so pooling by the last token runs one window.
-                first = int(text.starts[0]) if len(text.starts) else len(text.tokens)
-                for window in windows(len(text.tokens), first, size, self.stride, whole_from=0):
-                    places.append((text, window))
-                    tokens = text.tokens[window.start : window.end].tolist()
-                    yield HiddenStates(self.engine, tokens, window.end - window.first, tuple(self.layers))
-
-        for done in self.engine.complete(sequences()):
-            yield *places.popleft(), done.states
+        for text in texts:
+            # Tokens before the first span are only context, so pooling by the last token runs one window.
+            first = int(text.starts[0]) if len(text.starts) else len(text.tokens)
+            for window in windows(len(text.tokens), first, size, self.stride, whole_from=0):
+                yield text, window

@@ -6,7 +6,6 @@ from typing import TypedDict
 
 import numpy as np
 
-from gpt2kit.backends.protocol import Scores
 from gpt2kit.checkpoints import Checkpoint
 from gpt2kit.data.stimuli import Stimulus
 from gpt2kit.data.token_ids import (
@@ -26,8 +25,6 @@ from gpt2kit.scoring.words import Word, boundary_groups, opens_document
 from gpt2kit.tokenizer import NO_TOKEN
 
 __all__ = ["Score", "ScoreOptions", "Scorer", "Word"]
-
-_NO_SCORES = Scores._make(np.zeros(0, np.float32) for _ in Scores._fields)
 
 
 class ScoreOptions(TypedDict, total=False):
@@ -67,7 +64,7 @@ class Scorer:
         for index, passage in enumerate(passages):
             if not len(passage.tokens):
                 raise _nothing_to_score("the text" if len(texts) == 1 else f"texts[{index}]", passage)
-        scores = list(self.score_each([[passage] for passage in passages], stride, words, progress))
+        scores = list(self.score_each(passages, stride, words, progress))
         return scores[0] if is_one_text(text) else scores
 
     def passages(
@@ -89,7 +86,8 @@ class Scorer:
             if context:
                 passages.append(Passage(context, tokens, string))
             else:
-                passages.append(Passage(tokens[:1].tolist(), tokens[1:], string, n_given=min(1, len(tokens))))
+                first = tokens[:1].tolist()
+                passages.append(Passage(first, tokens[1:], string, given=first))
         return passages
 
     def score_stimuli(
@@ -109,7 +107,9 @@ class Scorer:
             [first, *islice(later_parts, len(stimulus.parts) - 1)]
             for first, stimulus in zip(self.passages(openings, contexts), stimuli, strict=True)
         ]
-        return self.score_each(documents, stride, words, progress)
+        wholes = [Passage(parts[0].context, np.concatenate([p.tokens for p in parts])) for parts in documents]
+        for score, parts in zip(self.score_each(wholes, stride, words, progress), documents, strict=True):
+            yield from score.split(parts)
 
     def document_contexts(self, contexts: Sequence[str]) -> list[list[int]]:
         """The ids of contexts that each open a document: after the start token, if the model has one."""
@@ -119,43 +119,17 @@ class Scorer:
 
     def score_each(
         self,
-        documents: Sequence[Sequence[Passage]],
+        passages: Sequence[Passage],
         stride: int | None = None,
         words: bool = False,
         progress: Progress | None = None,
     ) -> Iterator[Score]:
-        """Score documents that are each in one or more parts.
-
-        Args:
-            documents: The first part's context comes before the document. Each other part follows the last.
-            stride: As for `LanguageModel.score`, as are `words` and `progress`.
-
-        Yields:
-            A `Score` for each part, in order, as soon as its document is finished. It may have no tokens.
-        """
+        """As `score`, but yields each `Score`, in order, as soon as it is finished. It may have no tokens."""
         tokenizer = self.checkpoint.tokenizer if self.checkpoint.has_tokenizer else None
-        groups = (
-            boundary_groups(tokenizer, self.checkpoint.config.vocab_size) if words and tokenizer else None
-        )
-        past_end = groups is not None
-        wholes = [_join(parts) for parts in documents]
-        results = predict(
-            self.engine,
-            [whole for whole in wholes if len(whole.tokens)],
-            stride=stride,
-            groups=groups,
-            past_end=past_end,
-            progress=progress,
-        )
-        for whole, parts in zip(wholes, documents, strict=True):
-            scores = next(results) if len(whole.tokens) else _NO_SCORES
-            start = 0
-            for part in parts:
-                end = start + len(part.tokens)
-                rows = slice(start, end + 1 if past_end else end)
-                yield Score(part, Scores._make(field[rows] for field in scores), tokenizer)
-                start = end
-        next(results, None)  # lets it make its last report
+        vocab_size = self.checkpoint.config.vocab_size
+        groups = boundary_groups(tokenizer, vocab_size) if words and tokenizer else None
+        results = predict(self.engine, passages, stride, progress, groups=groups, past_end=groups is not None)
+        return (Score(passage, scores, tokenizer) for passage, scores in zip(passages, results, strict=True))
 
     def _context_ids(self, contexts: Sequence[Text]) -> list[list[int]]:
         """Many texts may have the same context, so each distinct one is converted once."""
@@ -196,14 +170,8 @@ def _missing_start(start: tuple[int, ...], ids: TokenIds) -> list[int]:
     return [] if tuple(ids[: len(start)]) == start else list(start)
 
 
-def _join(parts: Sequence[Passage]) -> Passage:
-    if len(parts) == 1:
-        return parts[0]
-    return Passage(parts[0].context, np.concatenate([part.tokens for part in parts]))
-
-
 def _nothing_to_score(name: str, passage: Passage) -> ArgumentError:
-    if not passage.n_given:
+    if not passage.given:
         return ArgumentError(f"nothing to score: {name} is empty")
     return ArgumentError(
         f"nothing to score: {name} is one token, and a first token is only given; "

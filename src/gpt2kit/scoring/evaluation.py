@@ -474,7 +474,7 @@ def answer_each(scorer: Scorer, items: Sequence[Item], progress: Progress | None
             stripped = context.rstrip()  # a token begins with its space, so spaces go with the text
             texts.append(f"{context[len(stripped) :]} {text}" if stripped else text)
             contexts.append(stripped or document_start)
-    scores = scorer.score_each([[passage] for passage in scorer.passages(texts, contexts)], progress=progress)
+    scores = scorer.score_each(scorer.passages(texts, contexts), progress=progress)
     for item in items:
         own = list(islice(scores, len(item.texts)))
         logprobs = np.array([score.logprob for score in own])

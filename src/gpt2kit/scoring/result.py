@@ -4,7 +4,7 @@ import codecs
 import html
 import math
 from bisect import bisect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -59,6 +59,7 @@ class Score:
         self._passage = passage
         self._scores = scores  # may have one more row, for what follows the text
         self._tokenizer = tokenizer
+        self._given = passage.given  # the text's own tokens that were not scored
 
     @fork_safe_cached_property
     def tokens(self) -> list[int]:
@@ -138,6 +139,15 @@ class Score:
         tokens = [*self._given, *self.tokens]
         return score_words(self._tokenizer, self.text, tokens, len(self._given), self._scores, is_first)
 
+    def split(self, parts: Sequence[Passage]) -> Iterator["Score"]:
+        """A score for each of the passages whose tokens were joined to make this text."""
+        past_end = len(self._scores.logprobs) - self.n_tokens  # 1 if there is a row for what follows
+        start = 0
+        for part in parts:
+            rows = slice(start, start + len(part.tokens) + past_end)
+            yield Score(part, Scores._make(field[rows] for field in self._scores), self._tokenizer)
+            start += len(part.tokens)
+
     def token_bytes(self, token: int) -> bytes:
         """What a token spells. One that the tokenizer lacks is shown by its id."""
         if self._tokenizer and token < self._tokenizer.vocab_size:
@@ -157,12 +167,6 @@ class Score:
                 bits = 0.0
         if text := decoder.decode(b"", final=True):
             yield Segment(text, bits)
-
-    @property
-    def _given(self) -> list[int]:
-        """The text's own tokens that were not scored."""
-        context = self._passage.context
-        return list(context[len(context) - self._passage.n_given :])
 
     def _scored_bytes(self) -> bytes:
         errors = "surrogateescape" if self._passage.text is None else "surrogatepass"

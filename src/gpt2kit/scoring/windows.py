@@ -13,6 +13,7 @@ from gpt2kit.errors import check_integer
 
 Progress = Callable[[int, int], object]  # told how much is done, and the total
 
+_NO_SCORES = Scores._make(np.zeros(0, np.float32) for _ in Scores._fields)
 _ANY_TOKEN = 0  # the target of the prediction that follows a text
 # A call with this few passages may be one of a loop over the same context, so its contexts are kept even if
 # nothing shares them yet. To keep those of a whole data set would only cost time.
@@ -26,57 +27,59 @@ class Passage(NamedTuple):
         context: The ids that are given.
         tokens: The ids that are predicted.
         text: The text, unless it came as ids.
-        n_given: How many of the context's ids are the text's own: 1 if it had no context, else 0.
+        given: Those of the context's ids that are the text's own: its first, if it had no context.
     """
 
     context: Sequence[int]
     tokens: NDArray[np.integer]
     text: str | None = None
-    n_given: int = 0
+    given: Sequence[int] = ()
 
 
 def predict(
     engine: Engine,
     passages: Sequence[Passage],
-    *,
     stride: int | None = None,
+    progress: Progress | None = None,
+    *,
     top: int = 0,
     groups: Floats | None = None,
     past_end: bool = False,
-    progress: Progress | None = None,
 ) -> Iterator[Scores]:
     """Score passages. The engine computes a prefix that several have in common only once.
 
     Args:
         engine: The model's.
-        passages: Each has a context and at least one token.
+        passages: Each that has any tokens has a context. The others get no rows.
         stride: Tokens between the starts of windows. Default: the whole window.
+        progress: Counts scored tokens.
         top: As for `Backend.logprobs`, as is `groups`.
         past_end: Add a row for what would follow the text. Its `logprobs` entry means nothing.
-        progress: Counts scored tokens.
 
     Yields:
         Each passage's scores, a row for each of its tokens, in order and as soon as they are finished.
     """
     config = engine.backend.config
-    stride = config.context_length if stride is None else stride
-    check_integer("stride", stride, 1, config.context_length)
+    size = config.context_length
+    stride = size if stride is None else stride
+    check_integer("stride", stride, 1, size)
     # New for each call, so that no scores are kept from an earlier one: a model's hooks may have changed.
     token_groups = TokenGroups(np.zeros((0, config.n_outputs), np.float32) if groups is None else groups)
+    may_repeat = len(passages) <= _FEW_PASSAGES
     scored = engine.complete(
-        Scored(
-            engine, tokens, Scoring(first, top, token_groups), len(passages) <= _FEW_PASSAGES and not number
-        )
+        Scored(engine, tokens, Scoring(first, top, token_groups), may_repeat and number == 0)
         for passage in passages
-        for number, (tokens, first) in enumerate(
-            _windows_of(passage, config.context_length, int(stride), past_end)
-        )
+        if len(passage.tokens)
+        for number, (tokens, first) in enumerate(_windows_of(passage, size, int(stride), past_end))
     )
     total = sum(len(passage.tokens) for passage in passages)
     done = 0
     report = progress or (lambda done, total: None)
     report(0, total)
     for passage in passages:
+        if not len(passage.tokens):
+            yield _NO_SCORES
+            continue
         parts: list[Scores] = []
         rows = 0
         while rows < len(passage.tokens) + past_end:

@@ -14,7 +14,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
-from typing import NamedTuple
 
 import numpy as np
 
@@ -29,16 +28,6 @@ _SPACE_AND_WORD = re.compile(r"(\s*)(\S+)")
 
 class NoWordsError(ArgumentError):
     """A text's words cannot be found among its tokens, as with WordPiece, which adds and drops spaces."""
-
-
-class WordSpan(NamedTuple):
-    """A word: `text[start:end]`, whose bytes are in `tokens[token_start:token_end]`."""
-
-    text: str
-    start: int
-    end: int
-    token_start: int
-    token_end: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,23 +62,22 @@ def opens_document(tokenizer: Tokenizer, context: Sequence[int]) -> bool:
     return not context or context[-1] in (tokenizer.bos_id, *tokenizer.eos_ids)
 
 
-def word_spans(tokenizer: Tokenizer, text: str, tokens: Sequence[int]) -> list[WordSpan]:
-    """The whitespace-separated words of a text, and where they lie in the `tokens` that spell it."""
+def word_spans(tokenizer: Tokenizer, text: str, tokens: Sequence[int]) -> list[tuple[int, int]]:
+    """For each whitespace-separated word of a text, the start and end of the `tokens` that hold its bytes."""
     pieces = [tokenizer.token_bytes(token) for token in tokens]
     spelled = b"".join(pieces).decode(errors="surrogateescape")
     spellings = _SPACE_AND_WORD.findall(spelled.rstrip())
-    matches = list(WORD.finditer(text))
-    if len(matches) != len(spellings):
+    if len(WORD.findall(text)) != len(spellings):
         raise NoWordsError("this model's tokenizer does not keep the text's spaces, so it has no words")
     token_ends = list(accumulate(map(len, pieces)))  # in bytes, as is `offset`
     spans = []
     offset = 0
-    for match, (space, word) in zip(matches, spellings, strict=True):
+    for space, word in spellings:
         offset += len(space.encode())
         token_start = bisect_right(token_ends, offset)
         offset += len(word.encode(errors="surrogateescape"))
         token_end = bisect_left(token_ends, offset) + 1
-        spans.append(WordSpan(match[0], match.start(), match.end(), token_start, token_end))
+        spans.append((token_start, token_end))
     return spans
 
 
@@ -145,7 +133,7 @@ def score_words(
 
     words = []
     first = 0  # a word pays for the whitespace before it, so its tokens start where the last word's end
-    for word, start, end, _, stop in word_spans(tokenizer, text, tokens):
+    for word, (_, stop) in zip(WORD.finditer(text), word_spans(tokenizer, text, tokens), strict=True):
         rows = slice(max(0, first - n_given), stop - n_given)
         bits = plain_bits = entropy_bits = None
         if first >= n_given:
@@ -153,7 +141,7 @@ def score_words(
             bits = to_bits(log_word_starts(first) - plain - log_word_ends(stop))
             plain_bits = to_bits(-plain)
             entropy_bits = to_bits(entropies[rows.start])
-        words.append(Word(word, start, end, bits, plain_bits, entropy_bits, rows.start, rows.stop))
+        words.append(Word(word[0], *word.span(), bits, plain_bits, entropy_bits, rows.start, rows.stop))
         first = stop
     return words
 
