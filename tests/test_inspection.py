@@ -148,6 +148,9 @@ def test_a_classifier_predicts_labels(model):
     found = [candidate.probability for candidate in sorted(trace.next_tokens)]
     assert found == pytest.approx(expected, abs=1e-5)
     assert "label" in trace.plot_next().get_suptitle()
+    [followed] = gpt2kit.inspect(model, TEXT, follow="LABEL_1", pad_to=0).followed
+    assert followed.probabilities[-1, -1] == pytest.approx(expected[1], abs=1e-5)
+    assert followed.ranks[-1, -1] == 1 + (expected[0] > expected[1])
 
 
 def test_a_one_output_model_has_the_score_that_classify_gives(model):
