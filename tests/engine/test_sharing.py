@@ -250,6 +250,22 @@ def test_two_large_requests_share_the_batch_evenly(fresh, monkeypatch):
     assert sorted(output in first.outputs for output in scheduler.step()) == [False] * 4 + [True] * 4
 
 
+def test_interleaved_sequences_keep_pace_within_their_share_of_a_full_batch(fresh, monkeypatch):
+    monkeypatch.setattr(fresh.engine.backend, "max_batch", 8)
+    scheduler = Scheduler(fresh.engine)
+    requests = [fresh.request([[n]], Options(30, num_return_sequences=9, seed=n)) for n in range(4)]
+    for request, interleaved in zip(requests, (1, 6, 6, 6), strict=True):
+        scheduler.add(request, fresh.sequences(request), interleaved)
+    assert [len(scheduler.step()) for _ in range(12)] == [8] * 12
+    lengths = [[len(output.tokens) for output in request.outputs] for request in requests]
+    assert lengths == [[12] * 2 + [0] * 7, *[[4] * 6 + [0] * 3] * 3]
+    finish(scheduler)
+    for request in requests:
+        assert [output.completion() for output in request.outputs] == list(
+            fresh.complete(request.restarted())
+        )
+
+
 def test_a_paused_request_makes_way_and_goes_on_unchanged(fresh, monkeypatch):
     monkeypatch.setattr(fresh.engine.backend, "max_batch", 4)
     scheduler = RequestScheduler(fresh)

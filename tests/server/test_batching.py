@@ -3,6 +3,8 @@
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from itertools import islice
 from random import Random
 
 import openai
@@ -197,3 +199,31 @@ def test_a_failure_in_mid_stream_reaches_the_client_as_an_error(serve, damaged):
     with pytest.raises(openai.APIError, match="could not finish"):
         list(parts)
     server.wait_for_queue(0)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"prompt": "a", "n": 32},
+        {"prompt": "a", "n": 128},
+        {"prompt": [[number] * 9 for number in range(32)], "n": 2},  # each odd choice waits for its prefix
+    ],
+)
+def test_streams_go_on_though_their_choices_do_not_all_fit_the_batch(serve, lm, fields):
+    """No choice ever ends, so a stream that waited for a free place would never get its second round."""
+    server = serve(lm, limits=ROOMY)
+    body = ENDLESS | fields | {"stream": True, "seed": 1, "return_token_ids": True}
+    prompts = fields["prompt"] if fields["n"] == 2 else ["a"]
+    alone = lm.generate(prompts, 3, num_return_sequences=fields["n"], seed=1, ignore_eos=True)
+    tokens = [done.tokens for samples in alone for done in samples]
+    expected = [(choice, [tokens[choice][step]]) for step in range(3) for choice in range(32)]
+    # Others, which are never paused, hold three quarters of the batch.
+    with ExitStack() as stack:
+        for _ in range(3):
+            stack.enter_context(server.send_raw(json.dumps(ENDLESS | {"n": 32}).encode()))
+        server.wait_for_queue(96)
+        for _ in range(2):
+            response = stack.enter_context(server.http.stream("POST", "/v1/completions", json=body))
+            lines = stack.enter_context(closing(response.iter_lines()))
+            choices = [json.loads(line[6:])["choices"][0] for line in islice(filter(None, lines), 96)]
+            assert [(choice["index"], choice["token_ids"]) for choice in choices] == expected

@@ -10,7 +10,7 @@ from random import Random
 import pytest
 
 import gpt2kit
-from gpt2kit.server import Limits, completions
+from gpt2kit.server import Limits, completions, deltas
 
 WORDS = [" password", " copper", " silver", " the", " of", ".", "\n", " is"]
 
@@ -88,10 +88,13 @@ def test_an_event_holds_one_token_though_a_step_gives_several(serve, lm, monkeyp
     assert len(steps) < 16
 
 
-def test_choices_take_turns_in_a_fixed_order(served):
+@pytest.mark.parametrize("at_once", [32, 25])
+def test_choices_take_turns_in_a_fixed_order(served, lm, monkeypatch, at_once):
+    if at_once < 32:
+        monkeypatch.setattr(deltas, "_MOST_INTERLEAVED_BYTES", at_once * lm.engine.blocks.bytes_for(3))
     lines = served.post(prompt="a", n=40, max_tokens=2, ignore_eos=True, stream=True).text.split("\n\n")
     order = [json.loads(line[6:])["choices"][0]["index"] for line in lines[:-2]]
-    assert order == [*range(32)] * 2 + [*range(32, 40)] * 2
+    assert order == [*range(at_once)] * 2 + [*range(at_once, 40)] * 2
 
 
 @pytest.mark.parametrize(

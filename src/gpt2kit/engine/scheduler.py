@@ -7,12 +7,17 @@ Requests share the batch fairly. The one with the fewest running sequences is ad
 batch is full it preempts a sequence of the largest. That sequence waits, and later computes again what the
 prefix cache has not kept. The request that has brought the least work is prefilled first. None of this
 changes a result.
+
+A stream that interleaves several sequences can go only as fast as the slowest, so none of them may wait for
+a place. They hold one place between them. There may then be more sequences than a step has rows, and they
+take turns.
 """
 
 from array import array
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -206,8 +211,9 @@ class _Queue:
     """What is left of one request."""
 
     later: Iterator[Sequence]  # those that have not been looked at yet
+    interleaved: int  # how many of its first unfinished sequences must all keep going
     waiting: deque[Sequence] = field(default_factory=deque)
-    running: list[Sequence] = field(default_factory=list)  # oldest first
+    running: list[Sequence] = field(default_factory=list)  # oldest first; the interleaved ones, in turn
     is_paused: bool = False
     work: int = 0  # in tokens: the prompts that have been admitted, and the steps of its searches
 
@@ -217,9 +223,19 @@ class _Queue:
         return bool(self.waiting)
 
     @property
+    def n_places(self) -> int:
+        """One for its interleaved sequences, and one for each of the others that are running."""
+        return 1 + max(0, len(self.running) - self.interleaved) if self.running else 0
+
+    @property
     def n_decoding(self) -> int:
         """How many places it has in the batch. The sequences of one request are all of one kind."""
-        return len(self.running) if self.running and self.running[0].rows else 0
+        return self.n_places if self.running and self.running[0].rows else 0
+
+    @property
+    def needs_place(self) -> bool:
+        """Whether its next sequence would take one more place in the batch."""
+        return bool(self.waiting[0].rows) and not 0 < len(self.running) < self.interleaved
 
     @property
     def indivisible_work(self) -> int:
@@ -273,10 +289,16 @@ class Scheduler:
         """Those that took part in the last step. If it raised, cancel them."""
         return [request for request, queue in self._queues.items() if queue.running and not queue.is_paused]
 
-    def add(self, request: Hashable, sequences: Iterable[Sequence]) -> None:
-        """Queues some sequences. `request` is any name for them, to cancel or pause them by."""
+    def add(self, request: Hashable, sequences: Iterable[Sequence], interleaved: int = 1) -> None:
+        """Queues some sequences.
+
+        Args:
+            request: Any name for them, to cancel or pause them by.
+            sequences: They are taken as needed.
+            interleaved: The caller reads this many of the first unfinished ones in turn, a token at a time.
+        """
         self._engine.guard()
-        queue = _Queue(iter(sequences))
+        queue = _Queue(iter(sequences), interleaved)
         if queue.has_waiting():
             self._queues[request] = queue
 
@@ -296,7 +318,7 @@ class Scheduler:
         queues = [queue for queue in self._queues.values() if not queue.is_paused]
         self._admit([queue for queue in queues if queue.has_waiting()])
         queues = self._take_turns(queues)
-        decoding = [sequence for queue in queues for sequence in queue.running if sequence.unread <= 1]
+        decoding = self._share_rows(queues)
         is_alone = not decoding and len(queues) == 1
         prefilled = self._prefill(queues, budget=self._prefill_tokens * (2 if is_alone else 1))
 
@@ -334,6 +356,20 @@ class Scheduler:
         self._allowance = allowance
         return chosen
 
+    def _share_rows(self, queues: list[_Queue]) -> list[Sequence]:
+        """The sequences that are past their prompts, as many as a step has rows for.
+
+        Each request gets one row, and then each gets a second, and so on until the rows run out.
+        """
+        ready = ([sequence for sequence in queue.running if sequence.unread <= 1] for queue in queues)
+        in_turn = [sequence for turn in zip_longest(*ready) for sequence in turn if sequence]
+        n_rows = max(self._backend.max_batch, len(queues))
+        left_out = set([sequence for sequence in in_turn if sequence.rows][n_rows:])
+        for queue in queues if left_out else ():  # those that were left out go first in the next step
+            first = queue.running[: queue.interleaved]
+            queue.running[: queue.interleaved] = sorted(first, key=lambda sequence: sequence not in left_out)
+        return [sequence for sequence in in_turn if sequence not in left_out]
+
     def _admit(self, wanting: list[_Queue]) -> None:
         """Starts sequences, each time from the request that has the fewest running.
 
@@ -352,7 +388,7 @@ class Scheduler:
         intakes = {queue: _Intake(sum(sequence.unread for sequence in queue.running)) for queue in wanting}
 
         while wanting:
-            queue = min(wanting, key=lambda queue: (len(queue.running), not self._is_small(queue.waiting[0])))
+            queue = min(wanting, key=lambda queue: (queue.n_places, not self._is_small(queue.waiting[0])))
             sequence, intake = queue.waiting[0], intakes[queue]
             keys = sequence.wanted_keys()
             prefix = self._prefix_cache.find(keys)
@@ -376,14 +412,12 @@ class Scheduler:
                 intake.own_bytes += self._own_bytes(sequence, cached) if cached else 0
                 if sequence.unread > 1:
                     computing |= dict.fromkeys(sequence.offered_keys(len(sequence.tokens)), sequence)
-            else:  # the batch is full, but single passes need no place in it
-                wanting = [queue for queue in wanting if not queue.waiting[0].rows]
+            else:  # the batch is full, but single passes and interleaved sequences need no place in it
+                wanting = [other for other in wanting if other is not queue and not other.needs_place]
                 continue
-            if (
-                len(intake.postponed) == _MOST_POSTPONED
-                or self._has_whole_batch(queue)
-                or not queue.has_waiting()
-            ):
+            # A later sequence must not overtake an interleaved one, or it might take that one's place.
+            is_held_up = len(intake.postponed) == (1 if queue.interleaved > 1 else _MOST_POSTPONED)
+            if is_held_up or self._has_whole_batch(queue) or not queue.has_waiting():
                 wanting.remove(queue)
         for queue, intake in intakes.items():
             queue.waiting.extendleft(reversed(intake.postponed))
@@ -405,7 +439,7 @@ class Scheduler:
 
     def _make_room(self, queue: _Queue, sequence: Sequence) -> bool:
         """Preempts sequences of larger or paused requests, if need be. Says whether there is room now."""
-        while sequence.rows and not self._has_room(sequence):
+        while sequence.rows and not self._has_room(queue):
             holders = (queue for queue in self._queues.values() if queue.n_decoding)
             largest = max(holders, key=lambda queue: (queue.is_paused, queue.n_decoding))
             if not largest.is_paused and largest.n_decoding <= queue.n_decoding + 1:
@@ -423,14 +457,16 @@ class Scheduler:
         running = [other for queue in self._queues.values() if queue.n_decoding for other in queue.running]
         return self._is_small(sequence) and sum(map(self._is_small, running)) < self._backend.max_batch // 8
 
-    def _has_room(self, sequence: Sequence) -> bool:
-        queues = (queue for queue in self._queues.values() if queue.n_decoding)
-        reserved = [other.reserved_bytes for queue in queues for other in queue.running]
-        if not reserved:
+    def _has_room(self, queue: _Queue) -> bool:
+        """Whether the batch has memory for a request's next sequence, and a place if it needs one."""
+        holders = [holder for holder in self._queues.values() if holder.n_decoding]
+        if not holders:
             return True
         self._cache_budget = self._cache_budget or self._engine.blocks.available_bytes() // 2
-        has_memory = sum(reserved) + sequence.reserved_bytes <= self._cache_budget
-        return has_memory and len(reserved) < self._backend.max_batch
+        reserved = sum(sequence.reserved_bytes for holder in holders for sequence in holder.running)
+        has_memory = reserved + queue.waiting[0].reserved_bytes <= self._cache_budget
+        is_full = sum(holder.n_decoding for holder in holders) >= self._backend.max_batch
+        return has_memory and not (is_full and queue.needs_place)
 
     def _prefill(self, queues: list[_Queue], budget: int) -> list[Sequence]:
         """Runs about `budget` tokens of prompts, and gives the sequences whose prompts are done."""

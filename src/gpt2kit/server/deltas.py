@@ -17,7 +17,9 @@ from gpt2kit.language_model import LanguageModel
 from gpt2kit.server.engine_thread import Job
 from gpt2kit.tokenizer import Tokenizer
 
-_CHOICES_AT_ONCE = 32  # that take turns. Later ones may not fit the batch yet, and would hold these up
+# The choices that take turns all hold their KV caches at once, even in a full batch, so they are limited.
+_MOST_INTERLEAVED = 32
+_MOST_INTERLEAVED_BYTES = 2**29
 _DELTAS_AT_ONCE = 256  # after this many, other clients get a turn on the event loop
 
 
@@ -45,6 +47,11 @@ class Deltas(Job):
         # The engine's thread goes on appending to the output, so the event loop reads only that far.
         self._progress: list[tuple[Output, int, str | None]] = [(it, 0, None) for it in request.outputs]
         self._has_started = False
+        options = request.options
+        if is_streamed and options.num_beams == 1 and not options.choices:  # a search gives whole texts
+            longest = min(max(map(len, request.prompts)) + options.max_new_tokens, lm.config.context_length)
+            affordable = max(1, _MOST_INTERLEAVED_BYTES // lm.engine.blocks.bytes_for(longest))
+            self.interleaved = min(_MOST_INTERLEAVED, affordable)
 
     def sequences(self) -> Iterator[Generation]:
         request = self._request.restarted() if self._has_started else self._request
@@ -67,7 +74,7 @@ class Deltas(Job):
 
     async def __aiter__(self) -> AsyncIterator[tuple[list[Delta], bool]]:
         later = ((choice, 0) for choice in range(len(self._progress)))
-        turns = deque(islice(later, _CHOICES_AT_ONCE))  # each is a choice, and where its next delta starts
+        turns = deque(islice(later, self.interleaved))  # each is a choice, and where its next delta starts
         deltas: list[Delta] = []
         while turns:
             choice, start = turns[0]

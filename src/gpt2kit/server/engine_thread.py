@@ -30,6 +30,7 @@ class Job:
     """One request's work for the engine. A subclass says what to run, and keeps the results."""
 
     is_streamed = False  # it is woken at every flush, and not only when `record` asks
+    interleaved = 1  # as for `Scheduler.add`
 
     def __init__(self) -> None:
         # Holds None for news, an error, or a function that resumes a paused job when the reader reaches it.
@@ -113,7 +114,7 @@ class EngineThread:
             self._job_of[sequence] = job
             return sequence
 
-        self._schedulers[scheduler].add(job, map(noted, job.sequences()))
+        self._schedulers[scheduler].add(job, map(noted, job.sequences()), job.interleaved)
 
     def _remove(self, job: Job) -> None:
         for scheduler in self._schedulers:
