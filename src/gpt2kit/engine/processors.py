@@ -6,8 +6,8 @@ tokens that it changes, and the sampling kernel applies the list.
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Collection, Iterable
-from functools import lru_cache, partial
+from collections.abc import Collection, Iterable, Iterator
+from functools import lru_cache
 from itertools import accumulate
 
 import numpy as np
@@ -20,33 +20,15 @@ from gpt2kit.kernels.sampling import LogitEdits, edited, followers
 from gpt2kit.tokenizer import Tokenizer
 
 Bias = tuple[Ids, Floats]  # tokens, and what is added to the logit of each
-Processor = Callable[[Ids, int], Bias]  # takes the tokens so far, and how many of those were generated
 
 _NO_IDS = np.empty(0, np.int32)
-_NO_BIAS = (_NO_IDS, np.empty(0, np.float32))
 _SEPARATOR = b"\xff"  # is never part of UTF-8, so no string can match across it
-_OPTIONS_THAT_BAN = ("no_repeat_ngram_size", "bad_words", "min_new_tokens", "choices")
+_OPTIONS_THAT_ADD = ("logit_bias", "frequency_penalty", "presence_penalty")
+_OPTIONS_THAT_BAN = ("no_repeat_ngram_size", "bad_words", "min_new_tokens")
 
 
 def _ban(ids: Ids) -> Bias:
     return ids, np.full(len(ids), -np.inf, np.float32)
-
-
-def _frequency_and_presence(frequency: float, presence: float, tokens: Ids, n_generated: int) -> Bias:
-    """OpenAI's penalties: `frequency` for each time that a token was generated, and `presence` once."""
-    ids, counts = np.unique(tokens[len(tokens) - n_generated :], return_counts=True)
-    return ids, (-frequency * counts - presence).astype(np.float32)
-
-
-def _no_repeat_ngram(size: int, tokens: Ids, n_generated: int) -> Bias:
-    """Bans each token that has already followed the last `size - 1`, in the prompt too."""
-    if size == 1:
-        return _ban(tokens)
-    return _ban(followers(tokens, size - 1))
-
-
-def _min_new_tokens(least: int, end_tokens: Bias, tokens: Ids, n_generated: int) -> Bias:
-    return end_tokens if n_generated < least else _NO_BIAS
 
 
 def _distinct(tokens: Ids) -> Ids:
@@ -63,38 +45,41 @@ class LogitsProcessors:
     ) -> None:
         """`vocabulary` is the length of a row of logits, and `end_ids` are the tokens that end the text."""
         self._options = options
-        self._processors: list[Processor] = []
-        self._n_biased = len(options.logit_bias or ())
-        if options.logit_bias:  # first, as it comes before the repetition penalty in transformers
-            check_integer("a token id in logit_bias", max(options.logit_bias), 0, vocabulary - 1)
-            ids = np.fromiter(options.logit_bias, np.int32)
-            amounts = np.fromiter(options.logit_bias.values(), np.float32)
-            self._processors.append(lambda *_: (ids, amounts))
-        if options.frequency_penalty or options.presence_penalty:
-            penalties = options.frequency_penalty, options.presence_penalty
-            self._processors.append(partial(_frequency_and_presence, *penalties))
-        if options.no_repeat_ngram_size:
-            self._processors.append(partial(_no_repeat_ngram, options.no_repeat_ngram_size))
-        if options.min_new_tokens:
-            end_tokens = _ban(np.array(checkpoint.eos_ids, np.int32))
-            self._processors.append(partial(_min_new_tokens, options.min_new_tokens, end_tokens))
+        bias = options.logit_bias or {}
+        check_integer("a token id in logit_bias", max(bias, default=0), 0, vocabulary - 1)
+        self._logit_bias = np.fromiter(bias, np.int32), np.fromiter(bias.values(), np.float32)
+        self._eos_ids = np.array(checkpoint.eos_ids, np.int32)
         if options.bad_words:
-            bad_words = cached_bad_words(options.bad_words, checkpoint.tokenizer, vocabulary, end_ids)
-            self._processors.append(lambda tokens, _: _ban(bad_words.banned_after(tokens)))
+            self._bad_words = _cached_bad_words(options.bad_words, checkpoint.tokenizer, vocabulary, end_ids)
 
     def __bool__(self) -> bool:
-        return bool(self._processors) or self._options.repetition_penalty != 1
+        has_biases = any(getattr(self._options, name) for name in _OPTIONS_THAT_ADD + _OPTIONS_THAT_BAN)
+        return has_biases or self._options.repetition_penalty != 1
 
     def edits(self, tokens: Ids, n_generated: int) -> LogitEdits | None:
         """The changes to the logits that follow `tokens`, whose last `n_generated` are not the prompt's."""
         penalty = self._options.repetition_penalty
-        biases = [bias for process in self._processors if len((bias := process(tokens, n_generated))[0])]
-        if not biases and penalty == 1:
+        ids, amounts = map(np.concatenate, zip(*self._biases(tokens, n_generated), strict=True))
+        if not len(ids) and penalty == 1:
             return None
-        ids, amounts = map(np.concatenate, zip(*biases, strict=True)) if biases else _NO_BIAS
-        return LogitEdits(
-            _NO_IDS if penalty == 1 else _distinct(tokens), penalty, ids, amounts, self._n_biased
-        )
+        repeated = _NO_IDS if penalty == 1 else _distinct(tokens)
+        return LogitEdits(repeated, penalty, ids, amounts, len(self._logit_bias[0]))
+
+    def _biases(self, tokens: Ids, n_generated: int) -> Iterator[Bias]:
+        """What each processor adds to the logits, apart from the repetition penalty, which multiplies."""
+        options = self._options
+        yield self._logit_bias  # first, as it comes before the repetition penalty in transformers
+        if options.frequency_penalty or options.presence_penalty:
+            # OpenAI's penalties: `frequency` for each time that a token was generated, and `presence` once.
+            ids, counts = np.unique(tokens[len(tokens) - n_generated :], return_counts=True)
+            yield ids, (-options.frequency_penalty * counts - options.presence_penalty).astype(np.float32)
+        if size := options.no_repeat_ngram_size:
+            # Bans each token that has already followed the last `size - 1`, in the prompt too.
+            yield _ban(tokens if size == 1 else followers(tokens, size - 1))
+        if n_generated < options.min_new_tokens:
+            yield _ban(self._eos_ids)
+        if options.bad_words:
+            yield _ban(self._bad_words.banned_after(tokens))
 
     def apply(self, scores: Floats, tokens: Ids, n_generated: int) -> Floats:
         """A whole row with the edits made. A search makes them to log-probabilities, as transformers does."""
@@ -107,7 +92,7 @@ class LogitsProcessors:
         """Why no token could be chosen."""
         if not all_banned:
             return CheckpointError("the model's logits are NaN or infinite: its weights are damaged")
-        names = [name for name in _OPTIONS_THAT_BAN if getattr(self._options, name)]
+        names = [name for name in (*_OPTIONS_THAT_BAN, "choices") if getattr(self._options, name)]
         return ArgumentError(f"every token that could come next is banned: change {' or '.join(names)}")
 
 
@@ -196,4 +181,4 @@ class BadWords:
 
 
 # A long list takes as long to look up as tens of tokens take to generate, and calls tend to repeat it.
-cached_bad_words = lru_cache(maxsize=4)(BadWords)
+_cached_bad_words = lru_cache(maxsize=4)(BadWords)
