@@ -37,7 +37,7 @@ class Option:
             value, and returns the value to use or raises an `ArgumentError`.
         flags: Its spellings in a command, if they are more than its name with dashes.
         command: Whether commands take it; or its type there, if Python's type cannot be typed in a shell.
-        server: Whether the server takes it under the same name. This matters only for generation.
+            The server takes the generation options that commands take.
         heading: The section of `--help` that lists it.
     """
 
@@ -48,7 +48,6 @@ class Option:
     check: Callable[[str, Any], Any] | None = None
     flags: tuple[str, ...] = ()
     command: Any = True
-    server: bool = True
     heading: str | None = None
 
 

@@ -115,7 +115,7 @@ class GenerationOptions(TypedDict, total=False):
     ]
     logit_bias: Annotated[
         Mapping[int, float] | None,
-        _option("Amounts to add to the logits, by token id.", check=_bias, command=False, server=False),
+        _option("Amounts to add to the logits, by token id.", check=_bias, command=False),
     ]
     bad_words: Annotated[
         str | Sequence[str] | None,
@@ -145,7 +145,6 @@ class GenerationOptions(TypedDict, total=False):
             low=0,
             high=MAX_LOGPROBS,
             command=False,
-            server=False,
         ),
     ]
     already_generated: Annotated[
@@ -156,7 +155,6 @@ class GenerationOptions(TypedDict, total=False):
             default=0,
             low=0,
             command=False,
-            server=False,
         ),
     ]
     input: Annotated[
@@ -166,10 +164,9 @@ class GenerationOptions(TypedDict, total=False):
             default="",
             check=_inputs,
             command=False,
-            server=False,
         ),
     ]
-    raw: Annotated[bool, _option("Skip an instruction model's template.", False, command=False, server=False)]
+    raw: Annotated[bool, _option("Skip an instruction model's template.", False, command=False)]
 
 
 class RequestOptions(GenerationOptions, total=False):
@@ -182,7 +179,6 @@ class RequestOptions(GenerationOptions, total=False):
             default=DEFAULT_NEW_TOKENS,
             low=0,
             flags=("--max-new-tokens", "-n"),
-            server=False,
         ),
     ]
     num_return_sequences: Annotated[
@@ -192,7 +188,6 @@ class RequestOptions(GenerationOptions, total=False):
             low=1,
             high=1024,
             command=False,
-            server=False,
         ),
     ]
 

@@ -93,11 +93,11 @@ class StreamOptions(BaseModel, strict=True, extra="forbid"):
     include_obfuscation: bool | None = None  # changes no answer
 
 
-# Each of the library's generation options is a field too, unless it is declared with `server=False`.
+# Each of the library's generation options is a field too, unless it is declared with `command=False`.
 _OPTION_FIELDS: dict[str, Any] = {
     name: (list[str] if Sequence[str] in get_args(hint) else hint, Field(it.default, ge=it.low, le=it.high))
     for name, (hint, it) in declared(GenerationOptions).items()
-    if it.server
+    if it.command
 }
 _BodyWithOptions: Any = create_model("BodyWithOptions", __base__=Body, **_OPTION_FIELDS)
 
