@@ -35,6 +35,12 @@ if TYPE_CHECKING:
     from gpt2kit.scoring import Score, ScoreOptions, Scorer
 
 
+class _OptionsForSeveral(GenerationOptions):
+    """For type checkers: the options of a call that gives a list of completions for each prompt."""
+
+    num_return_sequences: int
+
+
 class LanguageModel(Reloadable):
     """Generates and scores text. Safe to call from several threads. `gpt2kit.load` makes one."""
 
@@ -78,21 +84,11 @@ class LanguageModel(Reloadable):
     ) -> list[Completion]: ...
     @overload
     def generate(  # type: ignore[overload-overlap]
-        self,
-        prompt: str | list[int],
-        max_new_tokens: int = ...,
-        *,
-        num_return_sequences: int,
-        **options: Unpack[GenerationOptions],
+        self, prompt: str | list[int], max_new_tokens: int = ..., **options: Unpack[_OptionsForSeveral]
     ) -> list[Completion]: ...
     @overload
     def generate(
-        self,
-        prompt: Iterable[Prompt],
-        max_new_tokens: int = ...,
-        *,
-        num_return_sequences: int,
-        **options: Unpack[GenerationOptions],
+        self, prompt: Iterable[Prompt], max_new_tokens: int = ..., **options: Unpack[_OptionsForSeveral]
     ) -> list[list[Completion]]: ...
     @takes(RequestOptions)
     def generate(
@@ -125,12 +121,7 @@ class LanguageModel(Reloadable):
     ) -> Iterator[Completion]: ...
     @overload
     def generate_each(
-        self,
-        prompts: Iterable[Prompt],
-        max_new_tokens: int = ...,
-        *,
-        num_return_sequences: int,
-        **options: Unpack[GenerationOptions],
+        self, prompts: Iterable[Prompt], max_new_tokens: int = ..., **options: Unpack[_OptionsForSeveral]
     ) -> Iterator[list[Completion]]: ...
     @takes(GenerationOptions)
     def generate_each(
@@ -163,12 +154,7 @@ class LanguageModel(Reloadable):
     ) -> Completion: ...
     @overload
     def chat(
-        self,
-        messages: Sequence[Message],
-        max_new_tokens: int = ...,
-        *,
-        num_return_sequences: int,
-        **options: Unpack[GenerationOptions],
+        self, messages: Sequence[Message], max_new_tokens: int = ..., **options: Unpack[_OptionsForSeveral]
     ) -> list[Completion]: ...
     @takes(GenerationOptions)
     def chat(
