@@ -94,9 +94,8 @@ def create_app(
         return json_response(card.body)
 
     async def health(_: Request) -> Response:
-        if not thread.is_alive:
-            return json_response({"status": "unhealthy", "queue": admission.queued}, 503)
-        return json_response({"status": "ok", "queue": admission.queued})
+        status, code = ("ok", 200) if thread.is_alive else ("unhealthy", 503)
+        return json_response({"status": status, "queue": admission.queued}, code)
 
     async def show_page(request: Request) -> Response:
         content, kind = pages[request.scope["path"]]

@@ -1,10 +1,11 @@
-"""uvicorn, with the limits that it lacks: on idle connections, on clients that do not read, and on stopping.
+"""The sockets: listening, and uvicorn with limits on idle connections, on unread answers and on stopping.
 
-uvicorn's keep-alive timeout starts only after a response, its `limit_concurrency` closes no connection, and
-its shutdown timeout cancels each request with a traceback.
+uvicorn lacks those. Its keep-alive timeout starts only after a response, its `limit_concurrency` closes no
+connection, and its shutdown timeout cancels each request with a traceback.
 """
 
 import asyncio
+import errno
 import gc
 import logging
 import math
@@ -14,6 +15,7 @@ import socket
 import sys
 from contextlib import suppress
 from functools import partial
+from ipaddress import ip_address
 from time import monotonic
 from types import FrameType
 from typing import Any
@@ -22,13 +24,14 @@ import uvicorn
 from starlette.applications import Starlette
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from gpt2kit.server.access import Limits
-from gpt2kit.system.terminal import print_to_stderr
+from gpt2kit.errors import ArgumentError, check_integer
+from gpt2kit.server.access import KEY_VARIABLE, Limits
+from gpt2kit.system.terminal import counted, print_to_stderr
 
-BACKLOG = 2048  # connections that the kernel holds until we accept them
+_BACKLOG = 2048  # connections that the kernel holds until we accept them
 # A connection is counted a few turns of the event loop after it is accepted, so few are accepted at once.
 _ACCEPTS_AT_ONCE = 32
-SPARE_DESCRIPTORS = 4 * _ACCEPTS_AT_ONCE + 64  # for those, and for the process's own files
+_SPARE_DESCRIPTORS = 4 * _ACCEPTS_AT_ONCE + 64  # for those, and for the process's own files
 _SEND_BUFFER_BYTES = 2**17  # left alone, it grows to megabytes for a client that does not read
 _log = logging.getLogger("gpt2kit.server")
 
@@ -144,24 +147,65 @@ class HttpServer(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         for listener in sockets or ():
-            listener.listen(BACKLOG)  # asyncio has cut the kernel's queue to _ACCEPTS_AT_ONCE
+            listener.listen(_BACKLOG)  # asyncio has cut the kernel's queue to _ACCEPTS_AT_ONCE
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         seconds = self._limits.max_shutdown_seconds
         deadline = monotonic() + seconds
         if count := self._requests_in_flight():
-            print_to_stderr(f"gpt2kit: waiting up to {seconds} s for {count} (Ctrl-C stops at once)")
+            print_to_stderr(
+                f"gpt2kit: waiting up to {seconds} s for {counted(count, 'request')} (Ctrl-C stops at once)"
+            )
         closing = asyncio.create_task(super().shutdown(sockets))
         while not closing.done() and len(self.signals) < 2 and monotonic() < deadline:
             await asyncio.wait([closing], timeout=0.05)
         if count := self._requests_in_flight():
-            print_to_stderr(f"gpt2kit: stopped, and dropped {count}")
+            print_to_stderr(f"gpt2kit: stopped, and dropped {counted(count, 'request')}")
         for connection in list(self.server_state.connections):
             connection.transport.abort()
         await closing
 
-    def _requests_in_flight(self) -> str:
-        """In words; empty if there is none."""
+    def _requests_in_flight(self) -> int:
         connections: set[Any] = self.server_state.connections
-        count = len([connection for connection in connections if connection.has_request()])
-        return {0: "", 1: "1 request"}.get(count, f"{count} requests")
+        return sum(connection.has_request() for connection in connections)
+
+
+def affordable_connections(wanted: int) -> int:
+    """Raise the process's limit on descriptors for `wanted` connections, and give how many fit under it."""
+    if sys.platform == "win32":
+        return wanted
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = wanted + _SPARE_DESCRIPTORS
+    allowed = needed if hard == resource.RLIM_INFINITY else min(needed, hard)
+    if 0 <= soft < allowed:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+    return max(allowed - _SPARE_DESCRIPTORS, allowed // 4)
+
+
+def listen(host: str, port: int, has_key: bool) -> socket.socket:
+    """Take the port before the model loads, so that a mistake shows at once. Early clients are queued."""
+    check_integer("port", port, 0, 65535)
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise ArgumentError(f"{host!r} is not an address: give --host one such as 127.0.0.1") from None
+    family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    if not ip_address(address[0]).is_loopback and not has_key:
+        raise ArgumentError(f"other machines can reach {host}, so it needs an API key: set {KEY_VARIABLE}")
+    try:
+        return socket.create_server(address, family=family, backlog=_BACKLOG)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise ArgumentError(f"port {port} is in use: choose another with --port") from None
+        reason = error.strerror.partition(" (")[0] if error.strerror else error
+        message = f"cannot listen on {host} port {port} ({reason}): check --host and --port"
+        raise ArgumentError(message) from None
+
+
+def url_of(listener: socket.socket) -> str:
+    """Where a client on this machine finds it."""
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
