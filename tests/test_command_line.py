@@ -31,6 +31,7 @@ def test_a_repeated_option_is_refused(cli, arguments, named):
     [
         (["generate", "a", "--max-length=9"], "use --max-new-tokens, which does not count the prompt (see"),
         (["generate", "a", "--eos_token_id", "9"], "the model's own end tokens end the text; use --stop for"),
+        (["generate", "a", "--num-beam-groups", "2"], "use --num-return-sequences with a --temperature"),
     ],
 )
 def test_an_option_of_transformers_is_answered_with_ours(cli, arguments, advice):

@@ -62,8 +62,7 @@ class _Subcommand(TyperCommand):
         """What Python's `generate` says of the same option, in the command line's spelling."""
         from gpt2kit.engine.options import EQUIVALENTS, RequestOptions
 
-        keywords = set(RequestOptions.__annotations__) - {"num_return_sequences"}
-        ours = keywords.intersection(parameter.name for parameter in self.params)
+        ours = RequestOptions.__annotations__.keys() & {parameter.name for parameter in self.params}
         advice = EQUIVALENTS.get(unknown.removeprefix("--").replace("-", "_"))
         if advice is None or "max_new_tokens" not in ours:  # a command that does not generate
             return None
