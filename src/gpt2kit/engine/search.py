@@ -30,24 +30,19 @@ class Search(Generation):
 
     @classmethod
     def advance(cls, sequences: "list[Search]") -> None:
-        """The searches share passes, of a size that bounds the memory for their logits."""
+        """The searches share one pass. The scheduler limits their rows, and so their logits' memory."""
         engine = sequences[0].engine
-        remaining = sequences[::-1]
-        while remaining:
-            chunks: dict[Search, list[Chunk]] = {}
-            while remaining and sum(search.rows for search in chunks) < engine.backend.max_batch:
-                search = remaining.pop()
-                chunks[search] = search.chunks()
-            batch = [chunk for own in chunks.values() for chunk in own]
-            with engine.blocks.appending(batch):
-                rows = iter(engine.backend.logits(batch))
-            for search, own in chunks.items():
-                count, vocabulary = sum(chunk.outputs for chunk in own), search.request.vocabulary
-                logprobs = [log_softmax(next(rows)[:vocabulary]) for _ in range(count)]
-                if any(np.isnan(row[0]) for row in logprobs):
-                    search.fail(search.request.processors.failure(all_banned=False))
-                else:
-                    search.accept(logprobs)
+        chunks = {search: search.chunks() for search in sequences}
+        batch = [chunk for own in chunks.values() for chunk in own]
+        with engine.blocks.appending(batch):
+            rows = iter(engine.backend.logits(batch))
+        for search, own in chunks.items():
+            count, vocabulary = sum(chunk.outputs for chunk in own), search.request.vocabulary
+            logprobs = [log_softmax(next(rows)[:vocabulary]) for _ in range(count)]
+            if any(np.isnan(row[0]) for row in logprobs):
+                search.fail(search.request.processors.failure(all_banned=False))
+            else:
+                search.accept(logprobs)
 
 
 @dataclass
@@ -71,12 +66,11 @@ class BeamSearch(Search):
         self.reserved_bytes += self.rows * engine.blocks.bytes_for(self.options.max_new_tokens)
         self._stops = [stop.encode(errors="replace") for stop in self.options.stop]
         self._running: list[tuple[_Beam, KVCache]] = []  # likeliest first
-        self._finished: list[_Beam] = []  # best first
 
     def start(self, prefix: Prefix | None, length: int) -> None:
         super().start(prefix, length)
         self._running = [(_Beam(np.array(self.tokens), np.float32(0), b"", []), self.cache)]
-        self._finished = []
+        self._finished: list[_Beam] = []  # best first
 
     def stop(self, prefix_cache: PrefixCache) -> None:
         self._running = []
@@ -185,15 +179,12 @@ class ChoiceSearch(Search):
         self.rows = max(1, min(sum(later_tokens), _TOKENS_AT_ONCE))
         forks = min(len(later_tokens), _TOKENS_AT_ONCE)
         self.reserved_bytes += forks * engine.blocks.bytes_for(max(later_tokens, default=0))
-        self._choices: list[_Choice] = []
-        self._waiting: deque[_Choice] = deque()  # have more than one token
-        self._running: list[_Choice] = []
 
     def start(self, prefix: Prefix | None, length: int) -> None:
         super().start(prefix, length)
         self._choices = [_Choice(text, tokens) for text, tokens in self.request.choices.items()]
         self._waiting = deque(choice for choice in self._choices if len(choice.tokens) > 1)
-        self._running = []
+        self._running: list[_Choice] = []  # the choices that this step scores, once they have left `_waiting`
 
     def chunks(self) -> list[Chunk]:
         if self.unread:
