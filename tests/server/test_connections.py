@@ -47,6 +47,19 @@ def test_a_client_that_does_not_read_is_dropped(serve, lm, caplog):
     assert caplog.messages == ["gpt2kit: dropped a client that read nothing for 1 s"]
 
 
+def test_clients_that_do_not_read_are_dropped_though_their_choices_overfill_the_batch(serve, lm, caplog):
+    server = serve(lm, limits=Limits(max_unread_seconds=1, **ROOMY))
+    with ExitStack() as stack:
+        for _ in range(3):  # these hold most of the batch throughout
+            stack.enter_context(server.send_raw(json.dumps(ENDLESS | {"n": 32, "stream": False}).encode()))
+        server.wait_for_queue(96)
+        for _ in range(2):
+            stack.enter_context(server.send_raw(json.dumps(ENDLESS | {"n": 128, "logprobs": 20}).encode()))
+        server.wait_until(lambda health: len(caplog.messages) == 2)
+        server.wait_for_queue(96)
+    assert caplog.messages == ["gpt2kit: dropped a client that read nothing for 1 s"] * 2
+
+
 def test_a_client_that_falls_behind_is_waited_for_and_gets_the_whole_text(serve, watched, lm):
     model, steps = watched(lm), []
     server = serve(model, limits=Limits(max_unread_seconds=600, **ROOMY))

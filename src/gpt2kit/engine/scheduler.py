@@ -3,7 +3,7 @@
 A request is a list of sequences, and requests may join and leave between any two steps. In each step the
 scheduler admits sequences, prefills their prompts, and has each kind of sequence advance in its own way.
 
-Requests share the batch fairly. The one with the fewest running sequences is admitted first, and when the
+Requests share the batch fairly. The one with the fewest places in it is admitted first, and when the
 batch is full it preempts a sequence of the largest. That sequence waits, and later computes again what the
 prefix cache has not kept. The request that has brought the least work is prefilled first. None of this
 changes a result.
@@ -224,13 +224,10 @@ class _Queue:
 
     @property
     def n_places(self) -> int:
-        """One for its interleaved sequences, and one for each of the others that are running."""
-        return 1 + max(0, len(self.running) - self.interleaved) if self.running else 0
-
-    @property
-    def n_decoding(self) -> int:
-        """How many places it has in the batch. The sequences of one request are all of one kind."""
-        return self.n_places if self.running and self.running[0].rows else 0
+        """Its places in the batch: one for all its interleaved sequences, and one for each of the rest."""
+        if not self.running or not self.running[0].rows:  # the sequences of one request are all of one kind
+            return 0
+        return 1 + max(0, len(self.running) - self.interleaved)
 
     @property
     def needs_place(self) -> bool:
@@ -313,8 +310,8 @@ class Scheduler:
         if queue := self._queues.get(request):
             queue.is_paused = paused
 
-    def step(self) -> list[Sequence]:
-        """Admits, prefills and advances sequences. Gives those that have advanced."""
+    def step(self) -> dict[Sequence, Any]:
+        """Admits, prefills and advances sequences. Gives those that have advanced, with their requests."""
         queues = [queue for queue in self._queues.values() if not queue.is_paused]
         self._admit([queue for queue in queues if queue.has_waiting()])
         queues = self._take_turns(queues)
@@ -322,8 +319,10 @@ class Scheduler:
         is_alone = not decoding and len(queues) == 1
         prefilled = self._prefill(queues, budget=self._prefill_tokens * (2 if is_alone else 1))
 
+        request_of = {one: request for request, queue in self._queues.items() for one in queue.running}
+        advanced = {sequence: request_of[sequence] for sequence in decoding + prefilled}
         by_kind: dict[type[Sequence], list[Sequence]] = {}
-        for sequence in decoding + prefilled:
+        for sequence in advanced:
             sequence.needs_scores = False
             by_kind.setdefault(type(sequence), []).append(sequence)
         for kind, sequences in by_kind.items():
@@ -332,9 +331,9 @@ class Scheduler:
         for sequence in prefilled:
             if not sequence.is_finished:
                 sequence.share(self._prefix_cache)
-        if finished := [sequence for sequence in decoding + prefilled if sequence.is_finished]:
+        if finished := [sequence for sequence in advanced if sequence.is_finished]:
             self._remove(finished)
-        return decoding + prefilled
+        return advanced
 
     def _take_turns(self, queues: list[_Queue]) -> list[_Queue]:
         """The requests that take part in this step.
@@ -351,7 +350,7 @@ class Scheduler:
                 break
             chosen.append(queue)
             allowance -= costs[queue]
-            if queue.n_decoding:  # a single pass was counted when it was admitted
+            if queue.n_places:  # a single pass was counted when it was admitted
                 queue.work += costs[queue]
         self._allowance = allowance
         return chosen
@@ -365,13 +364,13 @@ class Scheduler:
         in_turn = [sequence for turn in zip_longest(*ready) for sequence in turn if sequence]
         n_rows = max(self._backend.max_batch, len(queues))
         left_out = set([sequence for sequence in in_turn if sequence.rows][n_rows:])
-        for queue in queues if left_out else ():  # those that were left out go first in the next step
+        for queue in queues:  # of its interleaved sequences, those that were left out go first next time
             first = queue.running[: queue.interleaved]
             queue.running[: queue.interleaved] = sorted(first, key=lambda sequence: sequence not in left_out)
         return [sequence for sequence in in_turn if sequence not in left_out]
 
     def _admit(self, wanting: list[_Queue]) -> None:
-        """Starts sequences, each time from the request that has the fewest running.
+        """Starts sequences, each time from the request that has the fewest places.
 
         If another sequence is about to compute a sequence's prefix, it is postponed, and in a later step it
         finds that prefix in the cache.
@@ -440,9 +439,9 @@ class Scheduler:
     def _make_room(self, queue: _Queue, sequence: Sequence) -> bool:
         """Preempts sequences of larger or paused requests, if need be. Says whether there is room now."""
         while sequence.rows and not self._has_room(queue):
-            holders = (queue for queue in self._queues.values() if queue.n_decoding)
-            largest = max(holders, key=lambda queue: (queue.is_paused, queue.n_decoding))
-            if not largest.is_paused and largest.n_decoding <= queue.n_decoding + 1:
+            holders = (queue for queue in self._queues.values() if queue.n_places)
+            largest = max(holders, key=lambda queue: (queue.is_paused, queue.n_places))
+            if not largest.is_paused and largest.n_places <= queue.n_places + 1:
                 return not queue.running and self._has_spare_place(sequence)
             largest.waiting.appendleft(largest.running.pop())
             largest.waiting[0].stop(self._prefix_cache)
@@ -454,18 +453,18 @@ class Scheduler:
 
     def _has_spare_place(self, sequence: Sequence) -> bool:
         """A few small sequences may join a full batch, so that they need not wait for large ones to end."""
-        running = [other for queue in self._queues.values() if queue.n_decoding for other in queue.running]
+        running = [other for queue in self._queues.values() if queue.n_places for other in queue.running]
         return self._is_small(sequence) and sum(map(self._is_small, running)) < self._backend.max_batch // 8
 
     def _has_room(self, queue: _Queue) -> bool:
         """Whether the batch has memory for a request's next sequence, and a place if it needs one."""
-        holders = [holder for holder in self._queues.values() if holder.n_decoding]
+        holders = [holder for holder in self._queues.values() if holder.n_places]
         if not holders:
             return True
         self._cache_budget = self._cache_budget or self._engine.blocks.available_bytes() // 2
         reserved = sum(sequence.reserved_bytes for holder in holders for sequence in holder.running)
         has_memory = reserved + queue.waiting[0].reserved_bytes <= self._cache_budget
-        is_full = sum(holder.n_decoding for holder in holders) >= self._backend.max_batch
+        is_full = sum(holder.n_places for holder in holders) >= self._backend.max_batch
         return has_memory and not (is_full and queue.needs_place)
 
     def _prefill(self, queues: list[_Queue], budget: int) -> list[Sequence]:

@@ -46,7 +46,6 @@ class Deltas(Job):
         # For each choice, its output, with the length and the finish reason that it had after the last step.
         # The engine's thread goes on appending to the output, so the event loop reads only that far.
         self._progress: list[tuple[Output, int, str | None]] = [(it, 0, None) for it in request.outputs]
-        self._has_started = False
         options = request.options
         if is_streamed and options.num_beams == 1 and not options.choices:  # a search gives whole texts
             longest = min(max(map(len, request.prompts)) + options.max_new_tokens, lm.config.context_length)
@@ -54,9 +53,7 @@ class Deltas(Job):
             self.interleaved = min(_MOST_INTERLEAVED, affordable)
 
     def sequences(self) -> Iterator[Generation]:
-        request = self._request.restarted() if self._has_started else self._request
-        self._has_started = True
-        return self._lm.sequences(request)
+        return self._lm.sequences(self._request.restarted())
 
     def record(self, sequence: Generation) -> bool:
         """A choice's first and last tokens go at once."""

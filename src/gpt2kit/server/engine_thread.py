@@ -12,7 +12,6 @@ from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from time import monotonic
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from gpt2kit.engine.scheduler import Engine, Scheduler, Sequence
 from gpt2kit.server.responses import ApiError, server_failure
@@ -64,7 +63,6 @@ class EngineThread:
         # The first scheduler runs the batch. Each of the others retries one job of a failed step.
         self._schedulers = [self._new_scheduler()]
         self._jobs: set[Job] = set()
-        self._job_of: WeakKeyDictionary[Sequence, Job] = WeakKeyDictionary()
         self._next_flush = 0.0
 
     @property
@@ -109,12 +107,7 @@ class EngineThread:
 
     def _add(self, job: Job, scheduler: int = 0) -> None:
         self._jobs.add(job)
-
-        def noted(sequence: Sequence) -> Sequence:
-            self._job_of[sequence] = job
-            return sequence
-
-        self._schedulers[scheduler].add(job, map(noted, job.sequences()), job.interleaved)
+        self._schedulers[scheduler].add(job, job.sequences(), job.interleaved)
 
     def _remove(self, job: Job) -> None:
         for scheduler in self._schedulers:
@@ -160,14 +153,13 @@ class EngineThread:
         self._jobs.clear()
         self._schedulers = [self._new_scheduler()]
 
-    def _flush(self, advanced: list[Sequence]) -> None:
+    def _flush(self, advanced: dict[Sequence, Job]) -> None:
         is_due = monotonic() >= self._next_flush
         if is_due:
             interval = max(_MIN_FLUSH_SECONDS, _FLUSH_SECONDS_PER_STREAM * len(advanced))
             self._next_flush = monotonic() + min(interval, _MAX_FLUSH_SECONDS)
         woken = set()
-        for sequence in advanced:
-            job = self._job_of[sequence]
+        for sequence, job in advanced.items():
             if job.record(sequence) or (is_due and job.is_streamed):
                 woken.add(job)
         if woken:
