@@ -2,12 +2,15 @@
 
 import codecs
 import io
+import math
 import os
 import re
 import sys
 import unicodedata
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import BinaryIO
 
 import webencodings
 
@@ -39,7 +42,28 @@ def check_path(source: Source, advice: str = "save it in a file") -> None:
             raise DataError(
                 f"there is no file {start}: check the path, or if this is text, {advice}"
             ) from None
-        raise unreadable(source, error) from None
+        raise _unreadable(source, error) from None
+
+
+@contextmanager
+def open_bytes(source: Source, max_bytes: float = math.inf) -> Iterator[BinaryIO]:
+    """Open a user's file, or `-` for standard input. Any failure to read it becomes a `DataError`."""
+    check_path(source)
+    path = Path(source)
+    if source != "-" and path.is_dir():
+        raise DataError(f"{name_of(source)} is a folder: name a file in it")
+    try:
+        with nullcontext(sys.stdin.buffer) if source == "-" else path.open("rb") as file:
+            if source == "-" or not path.is_file():
+                # A pipe is read whole, up to the limit, because it may never end.
+                file, max_bytes = io.BytesIO(file.read(MAX_BYTES + 1)), MAX_BYTES
+            if file.seek(0, os.SEEK_END) > max_bytes:
+                limit = f"{max_bytes / 2**30:g} GiB"
+                raise DataError(f"{name_of(source)} is larger than {limit}: split it into parts")
+            file.seek(0)
+            yield file
+    except OSError as error:
+        raise _unreadable(source, error) from None
 
 
 def read_text(source: Source, encoding: str | None = None) -> str:
@@ -52,48 +76,48 @@ def read_text(source: Source, encoding: str | None = None) -> str:
     Returns:
         The text, with `\\n` for every line end and with composed accents (NFC).
     """
-    check_path(source)
-    if Path(source).is_file():
-        _check_size(source, Path(source).stat().st_size)
-    return "".join(read_pieces(source, encoding))
+    return "".join(read_pieces(source, encoding, MAX_BYTES))
 
 
-def read_pieces(source: Source, encoding: str | None = None) -> Iterator[str]:
+def read_pieces(source: Source, encoding: str | None = None, max_bytes: float = math.inf) -> Iterator[str]:
     """Read a text file of any size, as `read_text` does, a megabyte or so at a time.
 
     Yields:
         Pieces that end with a whole line, where lines are shorter than that.
     """
     unfinished = ""
-    for block in _decoded_blocks(source, encoding or "UTF-8"):
-        text = unfinished + block
-        end = text.rfind("\n") + 1 or len(text) - len(block)
-        unfinished = text[end:]
-        if end:
-            yield unicodedata.normalize("NFC", text[:end])
+    with open_bytes(source, max_bytes) as file:
+        for block in _decoded_blocks(name_of(source), file, encoding or "UTF-8"):
+            text = unfinished + block
+            end = text.rfind("\n") + 1 or len(text) - len(block)
+            unfinished = text[end:]
+            if end:
+                yield unicodedata.normalize("NFC", text[:end])
     if unfinished:
         yield unicodedata.normalize("NFC", unfinished)
 
 
-def _decoded_blocks(source: Source, encoding: str) -> Iterator[str]:
+def _decoded_blocks(name: str, file: BinaryIO, encoding: str) -> Iterator[str]:
     decoder = webencodings.IncrementalDecoder(_look_up(encoding), errors="strict")
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    line = 1
-    for block in _blocks(source):
+    line, is_last = 1, False
+    while not is_last:
+        block = file.read(_BLOCK_BYTES)
+        is_last = not block
         try:
-            text = newlines.decode(decoder.decode(block, final=not block), final=not block)
+            text = newlines.decode(decoder.decode(block, final=is_last), final=is_last)
         except UnicodeError as error:
             if b"\0" in block and not decoder.encoding.name.lower().startswith("utf-16"):
-                raise _not_text(source) from None
+                raise _not_text(name) from None
             if isinstance(error, UnicodeDecodeError):
                 good, _ = decoder.encoding.codec_info.decode(error.object[: error.start], "replace")
                 line += newlines.decode(good, final=True).count("\n")
             raise DataError(
-                f"{name_of(source)}, line {line}: this is not {decoder.encoding.name} text: correct the "
+                f"{name}, line {line}: this is not {decoder.encoding.name} text: correct the "
                 "line, or name the file's encoding (Excel on Windows needs --encoding windows-1252)"
             ) from None
         if "\0" in text:
-            raise _not_text(source, line + text.count("\n", 0, text.index("\0")))
+            raise _not_text(name, line + text.count("\n", 0, text.index("\0")))
         line += text.count("\n")
         yield text
 
@@ -108,45 +132,13 @@ def _look_up(encoding: str) -> webencodings.Encoding:
     return webencodings.Encoding(encoding, codecs.lookup(encoding))
 
 
-def _blocks(source: Source) -> Iterator[bytes]:
-    """The file's bytes, and then an empty block for its end."""
-    check_path(source)
-    if source != "-" and Path(source).is_dir():
-        raise DataError(f"{name_of(source)} is a folder: name a file in it")
-    try:
-        with _open(source) as file:
-            while block := file.read(_BLOCK_BYTES):
-                yield block
-    except OSError as error:
-        raise unreadable(source, error) from None
-    yield b""
-
-
-def _open(source: Source) -> io.BufferedIOBase:
-    """A pipe is read whole, up to the limit, because it may never end."""
-    if source == "-":
-        data = sys.stdin.buffer.read(MAX_BYTES + 1)
-    elif Path(source).is_file():
-        return Path(source).open("rb")
-    else:
-        with Path(source).open("rb") as pipe:
-            data = pipe.read(MAX_BYTES + 1)
-    _check_size(source, len(data))
-    return io.BytesIO(data)
-
-
-def _check_size(source: Source, size: int) -> None:
-    if size > MAX_BYTES:
-        raise DataError(f"{name_of(source)} is larger than {MAX_BYTES / 2**30:g} GiB: split it into parts")
-
-
-def _not_text(source: Source, line: int = 1) -> NotTextError:
+def _not_text(name: str, line: int = 1) -> NotTextError:
     return NotTextError(
-        f"{name_of(source)} is not plain text (NUL bytes, from line {line} on): save it as UTF-8 text or CSV"
+        f"{name} is not plain text (NUL bytes, from line {line} on): save it as UTF-8 text or CSV"
     )
 
 
-def unreadable(source: Source, error: Exception) -> DataError:
+def _unreadable(source: Source, error: Exception) -> DataError:
     """The error for a file that the system cannot open."""
     return DataError(f"cannot read {name_of(source)}: {getattr(error, 'strerror', error)}; check the path")
 

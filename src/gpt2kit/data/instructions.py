@@ -112,11 +112,9 @@ def read_instructions(table: Table) -> list[Record]:
     kept, bad, empty = [], [], []
     for row in table.rows:
         record = reader.record(row, with_answer=True)
-        if record.turns and record.turns[-1].role == "assistant":
-            reader.refused.pop("chosen", None)  # the conversation has an answer of its own
         if not all(_is_good(table, row, name, row.cells.get(name)) for name in marks):
             bad.append(row)
-        elif not (record := _up_to_last_learned(record)).text or not record.answer:
+        elif not record.text or not record.answer:
             empty.append(row)
         elif any(_is_rejected(table, record, column) for column in rejected):
             bad.append(row)
@@ -140,13 +138,7 @@ def read_questions(table: Table, text_column: str | None = None) -> list[Record]
         column = table.text_column(text_column)
         others = {part: [name for name in names if name != column] for part, names in reader.columns.items()}
         reader.columns = others | {"instruction": [column], "messages": []}
-    records = []
-    for row in table.rows:
-        record = reader.record(row, with_answer=False)
-        turns = list(record.turns)
-        while turns and turns[-1].role != "user":
-            turns.pop()
-        records.append(_conversation(row, turns) if record.turns else record)
+    records = [reader.record(row, with_answer=False) for row in table.rows]
     table.account_for(reader.used, refused=reader.refused)
     empty = [record.row for record in records if not record.text]
     if len(empty) == len(records):
@@ -169,7 +161,7 @@ class _Reader:
         self.refused = dict(_REFUSED)
 
     def record(self, row: Row, with_answer: bool) -> Record:
-        """A plain instruction; or, if the row has anything more, only the `turns` of a conversation."""
+        """A plain instruction; or, if the row has anything more, a conversation."""
         messages = self._turns(row, "messages")
         earlier = [*self._turns(row, "history"), *messages]
         if not _repeats(system := self._turns(row, "system"), earlier):
@@ -202,7 +194,10 @@ class _Reader:
         asked = [turn._replace(is_learned=False) for turn in asked]
         if input:  # a chat has no place for it, so it follows the instruction, as in LLaMA-Factory
             asked[-1] = asked[-1]._replace(content=f"{asked[-1].content}\n{input}")
-        return Record(row, "", "", turns=(*earlier, *asked, *answered))
+        turns = [*earlier, *asked, *answered]
+        if turns[-1].role == "assistant":
+            self.refused.pop("chosen", None)  # the conversation has an answer of its own
+        return _conversation(row, turns, with_answer)
 
     def _column(self, row: Row, part: str) -> str | None:
         """The column that holds this part of the row, if it is not empty."""
@@ -284,19 +279,14 @@ def _repeats(turns: list[Turn], conversation: list[Turn]) -> bool:
     return all(any(turn[:2] == other[:2] for other in conversation) for turn in turns)
 
 
-def _conversation(row: Row, turns: list[Turn]) -> Record:
-    """With an empty turn, the record is empty."""
+def _conversation(row: Row, turns: list[Turn], with_answer: bool) -> Record:
+    """Up to the last answer to learn, or else the last question. With an empty turn, the record is empty."""
+    while turns and not (turns[-1].is_learned if with_answer else turns[-1].role == "user"):
+        turns = turns[:-1]
     turns = turns if all(turn.content for turn in turns) else []
     asked = " ".join(turn.content for turn in turns if turn.role != "assistant")
     answered = " ".join(turn.content for turn in turns if turn.role == "assistant")
     return Record(row, asked, answered, turns=tuple(turns))
-
-
-def _up_to_last_learned(record: Record) -> Record:
-    turns = list(record.turns)
-    while turns and not turns[-1].is_learned:
-        turns.pop()
-    return _conversation(record.row, turns) if record.turns else record
 
 
 def _values(table: Table, column: str) -> set[str]:

@@ -10,10 +10,9 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
-from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, BinaryIO, NamedTuple, TextIO
 
-from gpt2kit.data.files import line_error, unreadable
+from gpt2kit.data.files import Source, line_error, open_bytes
 from gpt2kit.errors import DataError
 
 MAX_UNPACKED_BYTES = 2**29
@@ -260,31 +259,30 @@ def _check_widths(name: str, rows: list[GridRow], separator: str, names: Collect
 # Reading workbooks
 
 
-def read_sheets(path: Path, names: Collection[str]) -> dict[str, Grid]:
+def read_sheets(path: Source, names: Collection[str]) -> dict[str, Grid]:
     """A workbook's visible sheets that are not empty, by their titles."""
     from python_calamine import CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
-    try:
-        _check_workbook_size(path)
-        with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as workbook:
+    with open_bytes(path) as file:
+        try:
+            _check_workbook_size(path, file)
+            file.seek(0)
+            book = CalamineWorkbook.from_filelike(file)
             grids = {
-                sheet.name: _sheet_grid(workbook.get_sheet_by_name(sheet.name, load_merged_cells=True), names)
-                for sheet in workbook.sheets_metadata
+                sheet.name: _sheet_grid(book.get_sheet_by_name(sheet.name, load_merged_cells=True), names)
+                for sheet in book.sheets_metadata
                 if sheet.typ == SheetTypeEnum.WorkSheet and sheet.visible == SheetVisibleEnum.Visible
             }
-    except (DataError, MemoryError):
-        raise
-    except (PermissionError, IsADirectoryError) as error:
-        raise unreadable(path, error) from None
-    except Exception as error:  # a damaged or encrypted archive fails in many ways
-        raise DataError(
-            f"{path} cannot be read as a workbook ({error!s:.80}): save it again as .xlsx, without a password"
-        ) from None
+        except (DataError, MemoryError):
+            raise
+        except Exception as error:  # a damaged or encrypted archive fails in many ways
+            remedy = "save it again as .xlsx, without a password"
+            raise DataError(f"{path} cannot be read as a workbook ({error!s:.80}): {remedy}") from None
     return {title: grid for title, grid in grids.items() if grid.rows}
 
 
-def _check_workbook_size(path: Path) -> None:
-    with zipfile.ZipFile(path) as archive:
+def _check_workbook_size(path: Source, file: BinaryIO) -> None:
+    with zipfile.ZipFile(file) as archive:
         parts = [part for part in archive.infolist() if part.filename.endswith(".xml")]
         if sum(part.file_size for part in parts) > MAX_UNPACKED_BYTES:
             raise DataError(f"{path} unpacks to more than {MAX_UNPACKED_BYTES // 2**20} MiB: save it as CSV")

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from gpt2kit.data import spreadsheets
-from gpt2kit.data.files import Source, check_path, line_error, name_of, read_text
+from gpt2kit.data.files import Source, line_error, name_of, read_text
 from gpt2kit.data.spreadsheets import CsvWriter as CsvWriter
 from gpt2kit.data.spreadsheets import Grid, GridRow, fold
 from gpt2kit.errors import DataError
@@ -272,7 +272,6 @@ def read_table(
     suffix = Path(source).suffix.lower()
     names = {fold(name) for name in expected if not name.strip().isdigit() and header is not False}
     if suffix in _WORKBOOK_SUFFIXES:
-        check_path(source)
         return _require_rows(_from_workbook(Path(source), names, header))
     text = read_text(source, encoding).replace("\n\ufeff", "\n")  # joined files keep their byte-order marks
     name = name_of(source)

@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Number
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2kit.data.files import Source, check_path, unreadable
+from gpt2kit.data.files import Source, open_bytes
 from gpt2kit.errors import ArgumentError, DataError
 
 TokenIds = Sequence[int] | NDArray[np.integer]
@@ -109,38 +109,29 @@ def read_token_file(source: Source, vocab_size: int | None = None) -> NDArray[np
     Returns:
         A flat, read-only array with at least one id.
     """
-    check_path(source)
     path = Path(source)
-    try:
-        size = path.stat().st_size
-        if size > MAX_BYTES:
-            raise DataError(f"{path} is larger than {MAX_BYTES / 2**30:g} GiB: split it into parts")
-        if size == 0:
+    with open_bytes(source, MAX_BYTES) as file:
+        if not (start := file.read(len(np.lib.format.MAGIC_PREFIX))):
             raise DataError(f"{path} is empty: check that it was written whole")
-        data = np.memmap(path, np.uint8, mode="r")
         # np.save writes its header into an open file of any name.
-        is_npy = bytes(data[:6]) == np.lib.format.MAGIC_PREFIX or path.suffix.lower() == ".npy"
-        ids = _map_npy(path) if is_npy else _ids_in_bin(path, data)
-    except OSError as error:
-        raise unreadable(path, error) from None
-    if ids.ndim != 1 or ids.dtype.kind not in "iu" or not len(ids):
-        raise DataError(f"{path} holds {ids.dtype} of shape {ids.shape}: save token ids as one flat array")
-    if vocab_size is not None:
-        _check_file_ids(path, ids, vocab_size)
+        is_npy = start == np.lib.format.MAGIC_PREFIX or path.suffix.lower() == ".npy"
+        ids = _map_npy(path) if is_npy else _map_bin(path)
+        if ids.ndim != 1 or ids.dtype.kind not in "iu" or not len(ids):
+            problem = f"{path} holds {ids.dtype} of shape {ids.shape}"
+            raise DataError(f"{problem}: save token ids as one flat array")
+        if vocab_size is not None:
+            _check_file_ids(path, file, ids, vocab_size)
     return ids
 
 
-def _check_file_ids(path: Path, ids: NDArray, vocab_size: int) -> None:
+def _check_file_ids(path: Path, file: BinaryIO, ids: NDArray, vocab_size: int) -> None:
     """Reads the file in blocks: to go through the map would make all of it count as the process's memory."""
-    with path.open("rb") as file:
-        file.seek(-ids.nbytes, os.SEEK_END)  # past any header
+    file.seek(-ids.nbytes, os.SEEK_END)  # past any header
+    try:
         while block := file.read(_BLOCK_BYTES):
-            try:
-                check_token_ids(np.frombuffer(block, ids.dtype), vocab_size)
-            except ArgumentError as error:
-                raise DataError(
-                    f"{path}: {error}; check that it was made with this model's tokenizer"
-                ) from None
+            check_token_ids(np.frombuffer(block, ids.dtype), vocab_size)
+    except ArgumentError as error:
+        raise DataError(f"{path}: {error}; check that it was made with this model's tokenizer") from None
 
 
 def _map_npy(path: Path) -> NDArray:
@@ -154,7 +145,8 @@ def _map_npy(path: Path) -> NDArray:
     return ids
 
 
-def _ids_in_bin(path: Path, data: NDArray[np.uint8]) -> NDArray:
+def _map_bin(path: Path) -> NDArray:
+    data = np.memmap(path, np.uint8, mode="r")
     if _ZIP_GZIP_OR_PICKLE.match(bytes(data[:4])):
         raise DataError(f"{path} is an archive or a pickle, as torch.save writes: save the ids with np.save")
     magic = int.from_bytes(data[:4], "little")
