@@ -69,6 +69,14 @@ def test_standard_input(monkeypatch):
     assert read_text("-") == "é\n"
 
 
+def test_a_pipe_is_read_no_further_than_the_limit(monkeypatch):
+    monkeypatch.setattr(reading, "MAX_BYTES", 100)
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(pipe := io.BytesIO(b"y\n" * 1000)))
+    with pytest.raises(DataError, match="standard input is larger than"):
+        list(read_pieces("-"))
+    assert pipe.tell() == 101
+
+
 @pytest.mark.parametrize("content", [b"PK\3\4\0\0", b"\x89PNG\r\n\0\0", "wide".encode("utf-32")])
 def test_other_kinds_of_file_are_not_text(save, content):
     with pytest.raises(NotTextError):
