@@ -18,7 +18,6 @@ from transformers import AutoTokenizer, GPT2ForSequenceClassification, GPT2LMHea
 import gpt2kit
 from gpt2kit.cli.finetune import finetune as command
 from gpt2kit.training import FinetuneOptions
-from gpt2kit.training.report import count_pairs, label_measures
 
 TEXTS = ["3 big pear", "a drill", "100 big big big mocha"]
 
@@ -165,10 +164,14 @@ def test_classifier_learns_and_equals_transformers_on_a_padded_batch(sorter):
         classifier.predict(["saw", " "])
 
 
-def test_precision_and_recall():
-    measures = label_measures("abc", count_pairs([0, 0, 0, 1, 2], [0, 0, 1, 1, 1]))
-    assert measures["accuracy"] == 0.6 and measures["confusion"] == [[2, 1, 0], [0, 1, 0], [0, 1, 0]]
-    scores = [(score.precision, score.recall) for score in measures["labels"].values()]
+def test_precision_and_recall(train, monkeypatch):
+    predicted = torch.tensor([0, 0, 1, 1, 1])
+    monkeypatch.setattr("gpt2kit.training.Trainer.label_logits", lambda *arguments: torch.eye(3)[predicted])
+    labels = ["=Café", "=Café", "=Café", "fruit", "tool"]
+    held_out = [{"text": f"text {n}", "label": label} for n, label in enumerate(labels)]
+    result = train("classify", eval_data=held_out, max_steps=1)
+    assert result.accuracy == 0.6 and result.confusion == [[2, 1, 0], [0, 1, 0], [0, 1, 0]]
+    scores = [(score.precision, score.recall) for score in result.labels.values()]
     assert scores == [(1, 2 / 3), (1 / 3, 1), (None, 0)]
 
 

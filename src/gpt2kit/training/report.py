@@ -2,7 +2,6 @@
 
 import io
 import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from textwrap import indent
@@ -80,6 +79,10 @@ def result_of(run: SavedRun, folder: RunFolder, settings: Settings) -> FinetuneR
     if settings.from_scratch and settings.task == "text" and settings.sample_tokens and prompt:
         tokens = math.ceil(_FINAL_SAMPLE_BYTES / max(1, bytes_per_token or 1))
         samples = write_samples(open_checkpoint(folder.path), prompt, tokens, settings, count=2)
+    labels = about["labels"] if "pairs" in run.kept else ()
+    confusion = np.zeros((len(labels), len(labels)), int)
+    for true, predicted, count in run.kept.get("pairs", ()):
+        confusion[true, predicted] = count
     return FinetuneResult(
         task=settings.task,
         out=folder.name,
@@ -95,25 +98,10 @@ def result_of(run: SavedRun, folder: RunFolder, settings: Settings) -> FinetuneR
         bits_per_byte=loss / math.log(2) / bytes_per_token if loss and bytes_per_token else None,
         advice=advice(metrics, loss, settings) if loss else None,
         samples=[f"{prompt}{text}" for text in samples],
-        **label_measures(about["labels"], run.kept["pairs"]) if "pairs" in run.kept else {},
+        accuracy=run.kept.get("accuracy"),
+        labels=dict(zip(labels, _label_scores(confusion), strict=True)),
+        confusion=confusion.tolist(),
     )
-
-
-def count_pairs(true: Sequence[int], predicted: Sequence[int]) -> list[list[int]]:
-    """The confusion matrix as (true, predicted, count), which stays small with thousands of labels."""
-    return [[*pair, count] for pair, count in sorted(Counter(zip(true, predicted, strict=True)).items())]
-
-
-def label_measures(labels: Sequence[str], pairs: Sequence[Sequence[int]]) -> dict[str, Any]:
-    """`FinetuneResult`'s fields for a classifier."""
-    confusion = np.zeros((len(labels), len(labels)), int)
-    for true, predicted, count in pairs:
-        confusion[true, predicted] = count
-    return {
-        "accuracy": _share(confusion.trace(), confusion.sum()),
-        "labels": dict(zip(labels, _label_scores(confusion), strict=True)),
-        "confusion": confusion.tolist(),
-    }
 
 
 def _share(part: int, whole: int) -> float | None:

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
@@ -29,7 +30,7 @@ from gpt2kit.training import from_scratch, hardware, layers, report, tasks
 from gpt2kit.training.examples import Dataset, Example, Windows, shuffled_batches, steps_per_epoch
 from gpt2kit.training.folder import RunFolder, SavedRun
 from gpt2kit.training.objective import count_frozen_blocks
-from gpt2kit.training.report import FinetuneResult, count_pairs, loss_plot, quoted
+from gpt2kit.training.report import FinetuneResult, loss_plot, quoted
 from gpt2kit.training.settings import (
     FinetuneOptions,
     Schedule,
@@ -42,10 +43,6 @@ from gpt2kit.training.trainer import Trainer
 Progress = Callable[[int, int, str], None]
 _PROBE_EXAMPLES = 8
 _TIMED_STEPS = 10
-
-
-class DivergedError(Error):
-    """The loss has run away."""
 
 
 def _ignore(*arguments: object) -> None:
@@ -105,7 +102,11 @@ def finetune(
 
 
 class TrainingRun:
-    """Everything around the loop. Nothing is written until the data and the options have been checked."""
+    """The training loop, and everything around it.
+
+    Nothing is written until the data and the options have been checked. A step depends only on the trainer's
+    state and the step's number, so a saved run goes on exactly.
+    """
 
     def __init__(
         self,
@@ -156,14 +157,16 @@ class TrainingRun:
             closing(hardware.SpinControl()) as self.spinning,
         ):
             try:
-                run = self._train(progress)
+                self._train(progress)
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
                 raise CheckpointError(
                     f"{device} ran out of memory: pass --resume with a smaller --micro-batch-size"
                 ) from None
-            return self.world.run_on_main(partial(report.result_of, run, self.folder, self.settings))
+            return self.world.run_on_main(partial(report.result_of, self.run, self.folder, self.settings))
+
+    # Before the first step: the examples, the model and the plan
 
     def _read_examples(self) -> tuple[Dataset, Checkpoint]:
         world, threads = self.world, self.settings.threads or hardware.default_threads()
@@ -198,7 +201,7 @@ class TrainingRun:
         warning = "so some that are now held out may have been trained on"
         self.dataset.notes.append(f"The examples changed after step {saved.step:,}, {warning}.")
 
-    def _train(self, progress: Progress) -> SavedRun:
+    def _train(self, progress: Progress) -> None:
         settings, world, folder, dataset = self.settings, self.world, self.folder, self.dataset
         torch.manual_seed(settings.seed)
         model = layers.starting_model(self.base, dataset, settings)
@@ -212,26 +215,25 @@ class TrainingRun:
         if dataset.labels and not (self.base.labels or settings.from_scratch):
             layers.start_from_average(model.to(world.device), dataset.train, self.dtype)
         layers.choose_trained(model, settings)
-        run = self._plan(model.to(world.device), checksum)
+        self.run = run = self._plan(model.to(world.device), checksum)
+        self.schedule = Schedule(**run.schedule)
         options = {name: vars(settings)[name] for name in ("optimizer", "precision", "weight_decay", "clip")}
-        trainer = Trainer(model, micro_batch_tokens=run.micro_batch_tokens, world=world, **options)
-        with closing(trainer):
-            world.run_on_main(
-                partial(folder.check_snapshots, run, model.config.n_parameters, trainer.state())
-            )
+        self.trainer = Trainer(model, micro_batch_tokens=run.micro_batch_tokens, world=world, **options)
+        with closing(self.trainer) as trainer:
+            state = trainer.state()
+            world.run_on_main(partial(folder.check_snapshots, run, model.config.n_parameters, state))
             world.run_on_main(partial(folder.start, run, self.saved))
             if run.step:
-                world.run_on_main(partial(folder.load_state, run, trainer.state()))
-                for tensor in trainer.state().values():
+                world.run_on_main(partial(folder.load_state, run, state))
+                for tensor in state.values():
                     world.broadcast(tensor)
-            self._announce(run, trainer)
+            self._announce()
             if run.keeps_frozen_output:
                 blocks = counted(trainer.objective.n_frozen_blocks, "frozen block")
                 self.log(f"Running the {blocks} once, for all epochs.")
                 trainer.keep_frozen_outputs(dataset.train)
                 trainer.keep_frozen_outputs(dataset.held_out)
-            TrainingLoop(self, trainer, run).train(progress)
-        return run
+            self._loop(progress)
 
     def _plan(self, model: GPTModel, checksum: int) -> SavedRun:
         """The schedule and the size of a micro-batch."""
@@ -275,33 +277,23 @@ class TrainingRun:
             current["best"] = {}
         return replace(saved, micro_batch_tokens=tokens, **current)
 
-    def _announce(self, run: SavedRun, trainer: Trainer) -> None:
-        trained = sum(parameter.numel() for parameter in trainer.trained.values())
+    def _announce(self) -> None:
+        trained = sum(parameter.numel() for parameter in self.trainer.trained.values())
         processes = f" in {self.world.size} processes" if self.world.size > 1 else ""
-        resuming = f" Resuming after step {run.step:,}." if run.step else ""
+        resuming = f" Resuming after step {self.run.step:,}." if self.run.step else ""
         if self.chooses_size:
             self.log(f"Chosen for this data and this machine: {from_scratch.as_flags(self.settings)}")
         if self.settings.tokenizer:
             self.log(f"The new tokenizer has {self.base.tokenizer.vocab_size:,} tokens.")
         self.log(
             f"Training {trained:,} weights on {counted(len(self.dataset.train), 'example')} "
-            f"({len(self.dataset.held_out):,} held out): {counted(run.schedule['steps'], 'step')} "
+            f"({len(self.dataset.held_out):,} held out): {counted(self.schedule.steps, 'step')} "
             f"on {self.world.device}{processes}, in {str(self.dtype).removeprefix('torch.')}.{resuming}"
         )
 
+    # The loop
 
-class TrainingLoop:
-    """A step depends only on the trainer's state and the step's number, so a saved run goes on exactly."""
-
-    def __init__(self, prepared: TrainingRun, trainer: Trainer, run: SavedRun) -> None:
-        self.settings, self.dataset, self.base = prepared.settings, prepared.dataset, prepared.base
-        self.folder, self.log, self.sample_prompt = prepared.folder, prepared.log, prepared.sample_prompt
-        self.token_files = prepared.sources.token_files()
-        self.trainer, self.world, self.run = trainer, trainer.world, run
-        self.schedule = Schedule(**run.schedule)
-        self.spinning = prepared.spinning
-
-    def train(self, progress: Progress) -> None:
+    def _loop(self, progress: Progress) -> None:
         """Steps, evaluates and saves until the run has finished, or a signal stops it."""
         run, settings = self.run, self.settings
         batches = shuffled_batches(len(self.dataset.train), settings.batch_size, settings.seed, run.step)
@@ -380,21 +372,21 @@ class TrainingLoop:
         }
 
     def _evaluate(self) -> dict[str, Any]:
-        held_out = self.dataset.held_out
-        if not self.dataset.labels:
-            return {"step": self.run.step, "loss": self.trainer.loss(held_out)}
+        if self.dataset.labels:
+            return self.world.run_on_main(self._evaluate_classifier)
+        return {"step": self.run.step, "loss": self.trainer.loss(self.dataset.held_out)}
 
-        def classify() -> dict[str, Any]:
-            logits = self.trainer.label_logits(held_out).cpu()
-            true = torch.tensor([int(example.targets[0]) for example in held_out])
-            return {
-                "step": self.run.step,
-                "loss": float(F.cross_entropy(logits, true)),
-                "accuracy": int((logits.argmax(1) == true).sum()) / len(true),
-                "pairs": count_pairs(true.tolist(), logits.argmax(1).tolist()),
-            }
-
-        return self.world.run_on_main(classify)
+    def _evaluate_classifier(self) -> dict[str, Any]:
+        logits = self.trainer.label_logits(self.dataset.held_out).cpu()
+        true = torch.tensor([int(example.targets[0]) for example in self.dataset.held_out])
+        counts = Counter(zip(true.tolist(), logits.argmax(1).tolist(), strict=True))
+        return {
+            "step": self.run.step,
+            "loss": float(F.cross_entropy(logits, true)),
+            "accuracy": int((logits.argmax(1) == true).sum()) / len(true),
+            # The confusion matrix as (true, predicted, count), which stays small with thousands of labels.
+            "pairs": [[*pair, count] for pair, count in sorted(counts.items())],
+        }
 
     def _evaluate_and_keep(self, record: dict[str, Any]) -> None:
         run, settings = self.run, self.settings
@@ -457,13 +449,13 @@ class TrainingLoop:
 
         def write() -> None:
             self.folder.save_plot(loss_plot(self.folder.read_metrics(), self.run.kept.get("step")))
-            self.folder.save_run(self.run, state, partial(self.dataset.to_arrays, self.token_files))
+            self.folder.save_run(self.run, state, partial(self.dataset.to_arrays, self.sources.token_files()))
 
         self.world.run_on_main(write)
 
     def _check_divergence(self, is_healthy: bool, symptom: str) -> None:
         if not is_healthy:
-            raise DivergedError(
+            raise Error(
                 f"training diverged at step {self.run.step:,} ({symptom}); "
                 f"anything saved in {self.folder.name} is from before that: "
                 f"start again with a --learning-rate below {self.settings.learning_rate:g}"
