@@ -17,11 +17,12 @@ def instruct(data: Path, work: Path) -> Iterator[dict]:
     yield {name: run[name] for name in _FIGURES}
 
     from gpt2kit.chat import apply_template
+    from gpt2kit.instruction_format import TEMPLATE
     from gpt2kit.training import settings
-    from gpt2kit.training.tasks import instruct as task
+    from gpt2kit.training.tasks import rows
 
-    _, held_out = task.read(source, None, settings.new_settings("instruct", {}), out)
-    prompts = [apply_template(task.TEMPLATE, row.text, row.input) for row in held_out.rows]
+    _, held_out = rows.read(source, None, settings.new_settings("instruct", {}))
+    prompts = [apply_template(TEMPLATE, row.text, row.input) for row in held_out.rows]
     for name, model in (("untuned", "124M"), ("tuned", out)):
         answers = gpt2kit.load(model, device="cpu").generate(prompts, LONGEST_ANSWER, raw=True)
         yield {"model": name, "ended_by_themselves": mean(done.finish_reason == "stop" for done in answers)}

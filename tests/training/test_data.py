@@ -97,7 +97,7 @@ def test_bad_data_is_refused_before_the_model_is_looked_for(prepare, tmp_path, t
 
 def test_sms_collection_keeps_every_row_and_no_text_is_on_both_sides(data):
     settings = new_settings("classify", {})
-    train, held_out = tasks.classify.read(data / "SMSSpamCollection.tsv", None, settings, data / "out")
+    train, held_out = tasks.rows.read(data / "SMSSpamCollection.tsv", None, settings)
     assert Counter(row.answer for row in train.rows + held_out.rows) == {"ham": 4827, "spam": 747}
     assert not {row.text.lower() for row in train.rows} & {row.text.lower() for row in held_out.rows}
     assert 70 <= sum(row.answer == "spam" for row in held_out.rows) <= 80

@@ -166,7 +166,7 @@ def test_a_stored_run_needs_neither_its_data_nor_a_reader(train, files, tmp_path
     unbroken = train(task, "unbroken", data, max_steps=4)
     with pytest.raises(KeyboardInterrupt):
         train(task, data=data, max_steps=4, progress=signal_at(2))
-    monkeypatch.delattr(f"gpt2kit.training.tasks.{task}.read")
+    monkeypatch.delattr("gpt2kit.training.tasks.prepare")
     shutil.copytree(tmp_path / "out", tmp_path / "copy")
     train(task, "copy", data, resume=True)
     Path(data).unlink()

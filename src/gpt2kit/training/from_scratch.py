@@ -4,20 +4,25 @@ Everything is chosen by rule and not by timing, so the same command on the same 
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
+from itertools import chain
 
 import tokenizers
 import torch
-from tokenizers import decoders, models, pre_tokenizers, trainers
 
+from gpt2kit.checkpoints import Checkpoint, use_tokenizer
+from gpt2kit.checkpoints.tokenizer_files import TokenizerLoader
 from gpt2kit.config import GPTConfig
+from gpt2kit.errors import check_integer
 from gpt2kit.model import GPTModel
 from gpt2kit.tokenizer import END_OF_TEXT, Tokenizer, character_backend
 from gpt2kit.training.examples import Dataset, steps_per_epoch
-from gpt2kit.training.settings import Settings, flag
+from gpt2kit.training.settings import SHAPE, Settings, flag
 
-DEFAULT_VOCAB_SIZE = 4096  # of a new BPE, when the user gives the model's shape
+_DEFAULT_VOCAB_SIZE = 4096  # of a new BPE, when the user gives the model's shape
+_SMALLEST_BPE = 257  # every byte, and the end token
+_PADDING = range(1024)  # spare tokens that only round a vocabulary up, as nanoGPT's 50,304 does
 # A width, a number of layers, and the fewest tokens that such a model should read in training. With fewer,
 # a smaller model that reads more does better.
 _SHAPES = ((64, 2, 0), (128, 4, 1.2e6), (192, 4, 1e7), (256, 6, 3e7), (384, 6, 1e8), (768, 12, 1e9))
@@ -125,33 +130,35 @@ def _attend_to_recent_tokens(model: GPTModel, n_waves: int, amplitude: float) ->
             attention.W_key.weight[rows, channels] = gain * torch.eye(2 * n_waves)
 
 
-def character_tokenizer(texts: Iterable[str]) -> Tokenizer:
-    """A token for each character of `texts`, in Unicode's order, and then the end token."""
-    characters: set[str] = set()
-    for text in _without_end_tokens(texts):
-        characters.update(text)
-    return _with_end_token(character_backend({char: i for i, char in enumerate(sorted(characters))}))
+def new_model(base: Checkpoint, texts: Iterable[str], settings: Settings) -> Checkpoint:
+    """The base in the shape that the options ask for, without its weights. `texts` train its tokenizer."""
+    shape = {name: value for name in (*SHAPE, "n_heads", "activation") if (value := getattr(settings, name))}
+    if settings.emb_dim:
+        shape = {"n_heads": max(1, settings.emb_dim // 64), "ff_dim": None, **shape}
+    if settings.tokenizer:
+        tokenizer = _train_tokenizer(texts, settings)
+        base = use_tokenizer(replace(base, template=None, generation_config={}), tokenizer)
+        shape["vocab_size"] = tokenizer.vocab_size
+    elif not settings.vocab_size:
+        shape["vocab_size"] = base.tokenizer.vocab_size if base.has_tokenizer else base.config.vocab_size
+    elif base.has_tokenizer and settings.vocab_size - base.tokenizer.vocab_size not in _PADDING:
+        # The data has some other tokenizer's ids, so the new model is saved without one.
+        missing = TokenizerLoader(f"a model with --vocab-size {settings.vocab_size}", settings.vocab_size)
+        base = replace(base, load_tokenizer=missing, generation_config={})
+    return replace(base, config=replace(base.config, n_labels=0, **shape), tensors={}, pad_to=0)
 
 
-def bpe_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
-    """GPT-2's kind, a byte-level BPE, with merges learned from `texts`. Little text gives fewer tokens."""
-    backend = tokenizers.Tokenizer(models.BPE())
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(
-        vocab_size=vocab_size - 1,
-        min_frequency=2,
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    backend.train_from_iterator(_without_end_tokens(texts), trainer)
-    return _with_end_token(backend)
-
-
-def _without_end_tokens(texts: Iterable[str]) -> Iterator[str]:
-    return (part for text in texts for part in text.split(END_OF_TEXT))
-
-
-def _with_end_token(backend: tokenizers.Tokenizer) -> Tokenizer:
+def _train_tokenizer(texts: Iterable[str], settings: Settings) -> Tokenizer:
+    """The tokens that `settings.tokenizer` asks for, and then the end token."""
+    parts = (part for text in texts for part in text.split(END_OF_TEXT))
+    if settings.tokenizer == "char":  # a token for each character, in Unicode's order
+        characters = sorted(set(chain.from_iterable(parts)))
+        backend = character_backend({char: number for number, char in enumerate(characters)})
+    else:  # GPT-2's kind, a byte-level BPE, with merges learned from `texts`. Little text gives fewer tokens.
+        size = settings.vocab_size or _DEFAULT_VOCAB_SIZE
+        check_integer("vocab_size", size, _SMALLEST_BPE)
+        bpe = tokenizers.ByteLevelBPETokenizer()
+        bpe.train_from_iterator(parts, vocab_size=size - 1, min_frequency=2, show_progress=False)
+        backend = tokenizers.Tokenizer.from_str(bpe.to_str())
     backend.add_special_tokens([END_OF_TEXT])
     return Tokenizer(backend)

@@ -14,7 +14,6 @@ from gpt2kit.options import Option, checked, declared
 
 FORMAT_VERSION = 3  # of a saved run. Versions 1 and 2 have fewer settings, and do not store the examples
 SHAPE = ("n_layers", "emb_dim", "context_length", "vocab_size")
-SMALLEST_BPE = 257  # every byte, and the end token
 TASKS = ("text", "classify", "instruct")
 
 

@@ -1,11 +1,11 @@
 """From a user's files and a model's name to a dataset and the model to start from.
 
-Each task is a module with two functions: `read` needs no model, and `tokenize` makes the `Dataset`.
+Each task takes two steps: reading its data needs no model, and tokenizing it makes the `Dataset`.
 """
 
 import hashlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -14,24 +14,28 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gpt2kit.chat import apply_template
 from gpt2kit.checkpoints import Checkpoint, LoadOptions, use_tokenizer
-from gpt2kit.checkpoints.tokenizer_files import TokenizerLoader, gpt2_tokenizer
+from gpt2kit.checkpoints.tokenizer_files import gpt2_tokenizer
 from gpt2kit.config import GPTConfig
-from gpt2kit.data.files import Source, check_path, unreadable
+from gpt2kit.data.files import Source, check_path, open_bytes
 from gpt2kit.data.tables import Table, table_of
 from gpt2kit.data.token_ids import is_token_file, is_token_ids
-from gpt2kit.errors import ArgumentError, CheckpointError, check_integer
+from gpt2kit.errors import ArgumentError, CheckpointError
+from gpt2kit.instruction_format import TEMPLATE
 from gpt2kit.loading import open_model
-from gpt2kit.tokenizer import Tokenizer
 from gpt2kit.training import from_scratch
 from gpt2kit.training.examples import Dataset
 from gpt2kit.training.layers import check_base
-from gpt2kit.training.settings import SHAPE, SMALLEST_BPE, Settings
-from gpt2kit.training.tasks import classify, instruct, text
+from gpt2kit.training.settings import Settings
+from gpt2kit.training.tasks import rows, text
 
 Data = Source | Iterable[str] | Iterable[Mapping[str, Any]] | Iterable[int]
-_PADDING = range(1024)  # spare tokens that only round a vocabulary up, as nanoGPT's 50,304 does
-_TASKS: dict[str, Any] = {"text": text, "classify": classify, "instruct": instruct}
+_TOKENIZE: dict[str, Any] = {
+    "text": text.tokenize,
+    "classify": rows.tokenize_labelled,
+    "instruct": rows.tokenize_instructions,
+}
 
 
 def checked_data(task: str, name: str, data: Any) -> Source | Table | NDArray:
@@ -63,11 +67,9 @@ class Sources(NamedTuple):
             if name != "data" and isinstance(source, str | os.PathLike)
         }
 
-    def or_recorded(self, recorded: Mapping[str, str]) -> "Sources":
+    def or_recorded(self, recorded: Mapping[str, Any]) -> "Sources":
         """These, with a saved run's in place of any that were not given."""
-        missing: dict[str, Any] = {
-            name: path for name, path in recorded.items() if getattr(self, name) is None
-        }
+        missing = {name: path for name, path in recorded.items() if getattr(self, name) is None}
         return self._replace(**missing)
 
     def token_files(self) -> dict[str, Source]:
@@ -85,20 +87,12 @@ class Sources(NamedTuple):
             elif isinstance(source, np.ndarray):
                 digests[name] = hashlib.sha256(source.tobytes()).hexdigest()
             elif source and name not in digests and (os.path.isdir(source) or os.path.isfile(source)):  # noqa: PTH112, PTH113
-                path = Path(source)
-                digests[name] = _digest_of_files(text.files_under(path, out) if path.is_dir() else [path])
+                digest = hashlib.sha256()
+                for path in text.files_under(Path(source), out) if Path(source).is_dir() else [source]:
+                    with open_bytes(path) as file:
+                        digest.update(hashlib.file_digest(file, "sha256").digest())  # type: ignore[call-overload]
+                digests[name] = digest.hexdigest()
         return digests
-
-
-def _digest_of_files(paths: Iterable[Path]) -> str:
-    digest = hashlib.sha256()
-    for path in paths:
-        try:
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        except OSError as error:
-            raise unreadable(path, error) from None
-    return digest.hexdigest()
 
 
 def prepare(
@@ -127,8 +121,7 @@ def prepare(
         )
     if sources.eval_data is not None and settings.eval_fraction is not None:
         raise ArgumentError("--eval-data and --eval-fraction both say what to hold out: give one")
-    task = _TASKS[settings.task]
-    train, held_out = task.read(sources.data, sources.eval_data, settings, out)
+    train, held_out = _read(sources.data, sources.eval_data, settings, out)
     has_ids = isinstance(train, text.Corpus) and train.load_ids
     if budget:
         settings.fill_in(tokenizer=None if has_ids or sources.tokenizer else "bpe")
@@ -140,9 +133,9 @@ def prepare(
         )
     base = open_base(sources, settings, saved_model)
     if settings.from_scratch and not saved_model:
-        base = _new_model(base, _new_tokenizer(train, held_out, settings), settings)
+        base = from_scratch.new_model(base, _tokenizer_texts(train, held_out, settings), settings)
     check_base(base, settings)
-    dataset = task.tokenize(train, held_out, base, settings)
+    dataset = _TOKENIZE[settings.task](train, held_out, base, settings)
     if budget:
         base = replace(base, config=from_scratch.choose_size(settings, base.config, dataset, budget))
     if settings.from_scratch:
@@ -175,34 +168,21 @@ def open_base(sources: Sources, settings: Settings, saved_model: Checkpoint | No
     return replace(base, generation_config=saved_model.generation_config) if saved_model else base
 
 
-def _new_tokenizer(train: Any, held_out: Any, settings: Settings) -> Tokenizer | None:
-    if settings.tokenizer is None:
-        return None
-    headings = instruct.TEMPLATE_TEXTS if settings.task == "instruct" else ()
-    if settings.tokenizer == "char":
-        return from_scratch.character_tokenizer(
-            chain(train.texts(), held_out.texts() if held_out else (), headings)
-        )
-    size = settings.vocab_size or from_scratch.DEFAULT_VOCAB_SIZE
-    check_integer("vocab_size", size, SMALLEST_BPE)
-    return from_scratch.bpe_tokenizer(chain(train.texts(), headings), size)
+def _read(data: Any, eval_data: Any, settings: Settings, out: Path) -> tuple[Any, Any]:
+    """The data to train on, and the held-out data. A corpus is only split once it has been tokenized."""
+    if settings.task != "text":
+        return rows.read(data, eval_data, settings)
+    corpus = text.read_corpus(data, settings, out)
+    return corpus, None if eval_data is None else text.read_corpus(eval_data, settings, out)
 
 
-def _new_model(base: Checkpoint, tokenizer: Tokenizer | None, settings: Settings) -> Checkpoint:
-    """The base in the shape that the options ask for, without its weights."""
-    shape = {name: value for name in (*SHAPE, "n_heads", "activation") if (value := getattr(settings, name))}
-    if settings.emb_dim:
-        shape = {"n_heads": max(1, settings.emb_dim // 64), "ff_dim": None, **shape}
-    if tokenizer:
-        base = use_tokenizer(replace(base, template=None, generation_config={}), tokenizer)
-        shape["vocab_size"] = tokenizer.vocab_size
-    elif not settings.vocab_size:
-        shape["vocab_size"] = base.tokenizer.vocab_size if base.has_tokenizer else base.config.vocab_size
-    elif base.has_tokenizer and settings.vocab_size - base.tokenizer.vocab_size not in _PADDING:
-        # The data has some other tokenizer's ids, so the new model is saved without one.
-        missing = TokenizerLoader(f"a model with --vocab-size {settings.vocab_size}", settings.vocab_size)
-        base = replace(base, load_tokenizer=missing, generation_config={})
-    return replace(base, config=replace(base.config, n_labels=0, **shape), tensors={}, pad_to=0)
+def _tokenizer_texts(train: Any, held_out: Any, settings: Settings) -> Iterator[str]:
+    """What a new tokenizer is trained on. It must also be able to spell an instruction's template."""
+    yield from train.texts()
+    if held_out and settings.tokenizer == "char":  # a BPE can spell any text without having seen it
+        yield from held_out.texts()
+    if settings.task == "instruct":
+        yield apply_template(TEMPLATE, " ", " ")
 
 
 def _check_vocabulary(dataset: Dataset, base: Checkpoint) -> None:
