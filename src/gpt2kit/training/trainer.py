@@ -242,7 +242,7 @@ class Trainer:
             at_once = max(1, _MOST_STACKED // shape.numel())
             for first in range(0, len(group), at_once):
                 names = group[first : first + at_once]
-                weights = [self.trained[name] for name in names]
+                weights: list[Tensor] = [self.trained[name] for name in names]
                 momenta = [self._moments[name]["momentum"] for name in names]
                 gradients = torch.stack(self._gradients(names)).div_(divisor)
                 if overflowed is not None:  # the step then follows the momentum alone
