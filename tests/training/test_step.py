@@ -113,6 +113,36 @@ def test_bfloat16_gradients_are_close_to_float32_and_the_model_is_left_as_it_was
     assert torch.equal(model(ids), before) and not model.tok_emb.sparse
 
 
+@pytest.fixture
+def float16(monkeypatch):
+    """The CPU emulates it, with a card's rounding and overflow."""
+    monkeypatch.setattr(hardware, "_has_float16", lambda device: True)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+@pytest.mark.parametrize("clip", [0.0, 1.0])
+def test_float16_steps_follow_float32(base, float16, optimizer, clip):
+    exact, half = (
+        Trainer(model_of(base), optimizer=optimizer, precision=precision, clip=clip)
+        for precision in ("float32", "float16")
+    )
+    examples = examples_of([(30, 4), (7, 7), (19, 12)])
+    losses = [[trainer.step(examples, 1e-3).item() for _ in range(8)] for trainer in (exact, half)]
+    assert losses[1] == pytest.approx(losses[0], abs=0.02)
+    assert losses[0][-1] < losses[0][0] - 0.5
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_a_float16_step_that_overflows_is_skipped_until_the_scale_fits(base, float16, monkeypatch, optimizer):
+    monkeypatch.setattr("gpt2kit.training.trainer._FIRST_LOSS_SCALE", 1e6)
+    trainer = Trainer(model_of(base), optimizer=optimizer, precision="float16", weight_decay=0.0)
+    examples, before = examples_of([(30, 30)]), {k: v.clone() for k, v in trainer.state().items()}
+    first_loss = trainer.step(examples, 3e-3)
+    torch.testing.assert_close(trainer.state(), before, atol=0, rtol=0)
+    losses = [trainer.step(examples, 3e-3) for _ in range(12)]
+    assert losses[-1] < first_loss - 0.5
+
+
 def test_kept_output_of_frozen_blocks_gives_the_same_loss(base):
     model = model_of(base).requires_grad_(False)
     model.trf_blocks[1].requires_grad_(True)
@@ -190,8 +220,10 @@ def test_threads_stop_spinning_while_they_are_kept_from_their_cores(monkeypatch)
     assert not any(thread.native_id in extra for thread in threading.enumerate())
 
 
-@pytest.mark.parametrize(("capability", "dtype"), [((7, 5), torch.float32), ((8, 0), torch.bfloat16)])
-def test_cuda_uses_bfloat16_only_where_the_card_has_it(monkeypatch, capability, dtype):
+@pytest.mark.parametrize(
+    ("capability", "dtype"), [((6, 0), torch.float32), ((7, 5), torch.float16), ((8, 0), torch.bfloat16)]
+)
+def test_cuda_uses_the_best_16_bit_type_that_the_card_has(monkeypatch, capability, dtype):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     assert hardware.arithmetic("auto", torch.device("cuda"), GPT2) == dtype
     if dtype == torch.float32:
@@ -224,7 +256,7 @@ def test_micro_batch_shrinks_with_memory_until_nothing_fits(monkeypatch):
 
 @pytest.mark.gpu
 @needs_cuda
-@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-3), ("auto", 0.05)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-3), ("auto", 0.05), ("float16", 0.05)])
 def test_cuda_steps_follow_the_cpu(base, precision, tolerance):
     cpu, cuda = (
         Trainer(model_of(base), precision="float32"),
