@@ -211,7 +211,7 @@ def test_a_small_request_starts_at_once_beside_a_large_one(fresh, monkeypatch, l
         scheduler.add(small := fresh.request([[7] * 12], Options(1)))
         assert small.outputs[0] in scheduler.step()
     finish(scheduler)
-    assert [(output.completion(), None) for output in large.outputs] == expected
+    assert [(output.completion(), []) for output in large.outputs] == expected
 
 
 @pytest.mark.parametrize("kind", ["long prompts", "beams", "single passes"])

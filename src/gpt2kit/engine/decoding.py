@@ -89,9 +89,6 @@ class Generation(Sequence):
             self.prompt_length + max(0, self.options.max_new_tokens - 1), config.context_length
         )
         self.reserved_bytes = engine.blocks.bytes_for(self.capacity)
-        self._prompt_logprobs: list[Logprob] = []
-        for output in outputs if request.score_prompt else ():
-            output.prompt_logprobs = self._prompt_logprobs
 
     @classmethod
     def advance(cls, sequences: list) -> None:
@@ -103,8 +100,6 @@ class Generation(Sequence):
         return self.outputs[0].finish_reason is not None
 
     def start(self, prefix: Prefix | None, length: int) -> None:
-        if self.needs_scores:
-            self._prompt_logprobs.clear()
         super().start(prefix, length)
         for output in self.outputs:
             if not output.pieces:
@@ -112,12 +107,8 @@ class Generation(Sequence):
 
     def add_scores(self, scores: Scores) -> None:
         super().add_scores(scores)
-        targets = self.tokens[len(self._prompt_logprobs) + 1 :]
-        rows = scores.logprobs.tolist(), scores.top_ids.tolist(), scores.top_logprobs.tolist()
-        for token, logprob, top_ids, top_logprobs in zip(targets, *rows, strict=False):
-            self._prompt_logprobs.append(
-                Logprob(token, logprob, list(zip(top_ids, top_logprobs, strict=True)))
-            )
+        for output in self.outputs:
+            output.prompt_scores = self.scores
 
     def fail(self, error: Error) -> None:
         for output in self.outputs:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2kit.backends.protocol import Floats
+from gpt2kit.backends.protocol import Floats, Scores
 from gpt2kit.engine.options import Options
 from gpt2kit.errors import ArgumentError, Error
 
@@ -106,7 +106,7 @@ class Output:
         self.pieces: list[str] = []  # the text: a piece, perhaps empty, for each token chosen
         self.tokens: list[int] = []  # less an end token that ended it
         self.logprobs: list[Logprob] = []  # one for each piece, if the options ask
-        self.prompt_logprobs: list[Logprob] | None = None  # of all but the first token, if the request asks
+        self.prompt_scores: Scores | None = None  # of all but the first token, if the request asks
         self.cached_tokens = 0  # of the prompt, which the prefix cache saved computing
         self.truncated = truncated
         self.dropped_turns = dropped_turns
@@ -115,6 +115,17 @@ class Output:
         self._text = TextStream(rules.options.stop, rules.strip_start)
         if generated := rules.options.already_generated:
             self._text.resume(b"".join(map(rules.token_bytes, prompt[-generated:])))
+
+    @property
+    def prompt_logprobs(self) -> list[Logprob]:
+        """`prompt_scores` as Python objects. They are slow to make and large, so they are not kept."""
+        if not (scores := self.prompt_scores):
+            return []
+        rows = scores.logprobs.tolist(), scores.top_ids.tolist(), scores.top_logprobs.tolist()
+        return [
+            Logprob(token, logprob, list(zip(top_ids, top_logprobs, strict=True)))
+            for token, logprob, top_ids, top_logprobs in zip(self.prompt[1:], *rows, strict=False)
+        ]
 
     def append(self, token: int, logprob: Logprob | None) -> None:
         """Adds a token, and finishes if it ends the text."""

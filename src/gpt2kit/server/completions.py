@@ -241,7 +241,7 @@ class _Answer:
         prompt_offsets = counter.read(prompt, final=True) if delta.is_first else []
         offsets = counter.read(tokens)
         if echoes:
-            entries = [None, *(delta.output.prompt_logprobs or ()), *entries]  # nothing predicts the first
+            entries = [None, *delta.output.prompt_logprobs, *entries]  # nothing predicts the first
             tokens, offsets = prompt + tokens, prompt_offsets + offsets
 
         # Two tokens can have one name. The chosen token comes last, so that its own number is the one kept.
