@@ -5,7 +5,7 @@ sequence, and has one method for each kind of result. It owns the memory of the 
 sequence has which page is up to the engine's block manager.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -136,15 +136,10 @@ class Backend(Protocol):
         raise TypeError("a backend without `bigrams` takes no trees")
 
     def sample_steps(
-        self,
-        chunks: Sequence[Chunk],
-        params: Sequence[SamplingParams],
-        keys: Sequence[Iterator[int]],
-        vocabulary: int,
+        self, chunks: Sequence[Chunk], params: Sequence[Sequence[SamplingParams]], vocabulary: int
     ) -> list[list[int]]:
         """Several decoding steps in a row, each fed the token that the one before sampled.
 
-        A chunk has as many tokens as it takes steps, but only its first is read. Its `keys` never end, and
-        give each step's in place of the one in its `params`.
+        A chunk has as many tokens and `params` as it takes steps, but only its first token is read.
         """
         raise TypeError("this backend takes one step at a time")

@@ -10,10 +10,8 @@ them from the text's own earlier tokens and predictions, and a bigram table (`ke
 """
 
 import hashlib
-import itertools
 import math
 from array import array
-from collections.abc import Iterator
 from time import perf_counter
 
 import numpy as np
@@ -125,7 +123,7 @@ class Decoding(Generation):
         super().__init__(decoder.engine, request, [output])
         self._decoder = decoder
         self._output = output
-        self.sampler = Sampler(request, output)
+        self._sampler = Sampler(request, output)
         self._processors = request.processors or None
         self._first_generated = self.prompt_length - self.options.already_generated
         self._logprobs: list[Logprob] = []  # one for each new token, if the options ask
@@ -170,7 +168,7 @@ class Decoding(Generation):
         wants_logits = self.options.logprobs is not None and not is_draft
         # Only the prediction after the text itself goes into the mean, since a draft may be wrong.
         history = History(self._history.bigrams) if path else self._history
-        return Sampling(self.sampler.params(step), edits, wants_logits, history)
+        return Sampling(self._sampler.params(step), edits, wants_logits, history)
 
     def accept(self, samples: list[Sample], draft: DraftTree) -> list[int]:
         """Follows the draft for as long as it has the sampled tokens. Gives the outputs on that branch."""
@@ -207,17 +205,14 @@ class Decoding(Generation):
             return _NO_DRAFT
         if not self._history.bigrams:
             self._history, self._history_memory = new_history(self.request.vocabulary)
-        keys = [self.sampler.key(self._n_generated + depth) for depth in range(limits.tokens)]
-        return draft_tree(self.tokens, keys, self.sampler.rules.temperature, table, self._history, limits)
+        keys = [self._sampler.key(self._n_generated + depth) for depth in range(limits.tokens)]
+        return draft_tree(self.tokens, keys, self._sampler.rules.temperature, table, self._history, limits)
 
-    @property
-    def needs_host(self) -> bool:
-        """Whether the host must look at each token before the next is sampled."""
-        return self.unread > 1 or bool(self._processors) or self.options.logprobs is not None
-
-    def next_keys(self) -> Iterator[int]:
-        """Of the noise of each token to come."""
-        return map(self.sampler.key, itertools.count(self._n_generated))
+    def next_steps(self, most: int) -> list[SamplingParams]:
+        """How to sample the next few tokens, or none if the host must look at each one."""
+        if self.unread > 1 or self._processors or self.options.logprobs is not None:
+            return []
+        return [self._sampler.params(self._n_generated + step) for step in range(min(most, self.room + 1))]
 
     def rollback(self, length: int) -> list[int]:
         """Cuts `tokens` and the KV cache back to `length`, and gives the tokens that were cut."""
@@ -339,15 +334,14 @@ class Decoder:
         Its step can be shorter than the host's own work on a batch. It takes all the sequences or none, since
         one that took single steps beside the others would wait for all of theirs. Says which it did.
         """
-        if any(sequence.needs_host for sequence in sequences):
+        steps = [sequence.next_steps(self._backend.max_steps) for sequence in sequences]
+        if not all(steps):
             return False
         chunks = [
-            Chunk(s.cache, [s.tokens[-1]] * min(self._backend.max_steps, s.room + 1), 0) for s in sequences
+            Chunk(s.cache, [s.tokens[-1]] * len(own), 0) for s, own in zip(sequences, steps, strict=True)
         ]
-        rules = [sequence.sampler.rules for sequence in sequences]
-        keys = [sequence.next_keys() for sequence in sequences]
         with self.engine.blocks.appending(chunks):
-            sampled = self._backend.sample_steps(chunks, rules, keys, sequences[0].request.vocabulary)
+            sampled = self._backend.sample_steps(chunks, steps, sequences[0].request.vocabulary)
         for sequence, tokens in zip(sequences, sampled, strict=True):
             sequence.tokens.extend(tokens[: tokens.index(-1)] if -1 in tokens else tokens)
             sequence.rollback(len(sequence.tokens))  # of the steps that gave no token

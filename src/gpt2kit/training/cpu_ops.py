@@ -17,7 +17,6 @@ from torch.autograd.function import Function
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from gpt2kit.backends.pytorch import triton_kernels
 from gpt2kit.kernels.matmul import Product, matmul_int16, workspace_bytes
 from gpt2kit.kernels.records import padded
 from gpt2kit.kernels.thread_pool import BorrowedPool, Pool, shared_pool
@@ -104,13 +103,9 @@ def matmul(
 
 
 def softmax_and_logsumexp(logits: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Of each row of what `matmul` gave in this `dtype`, on any device. The logits may be overwritten."""
+    """Of each row of what `matmul` gave in this `dtype`. The logits may be overwritten."""
     if dtype == torch.int16:
         return logits, torch.from_numpy(softmax_in_place(_array(logits), _pool()))
-    if triton_kernels.are_usable(logits.device):
-        from gpt2kit.backends.pytorch.triton_kernels import softmax as kernel
-
-        return logits, kernel.softmax_in_place(logits)[:, :2].sum(1)
     softmax = logits.softmax(1, torch.float32)
     return softmax.to(logits.dtype), logits.amax(1) - softmax.amax(1).log()
 

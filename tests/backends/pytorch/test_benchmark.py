@@ -47,8 +47,8 @@ def test_it_checks_each_step_and_fills_every_table(benchmark, monkeypatch):
 
 
 def test_a_wrong_or_broken_step_fails_the_run_and_spares_the_rest(benchmark, monkeypatch):
-    logits = engine.PagedModel.logits
-    monkeypatch.setattr(engine.PagedModel, "logits", lambda *arguments: logits(*arguments).clamp(-2, 2))
+    run = engine.PagedModel.run
+    monkeypatch.setattr(engine.PagedModel, "run", lambda *arguments: [run(*arguments)[0].clamp(-2, 2)])
     monkeypatch.setattr(triton_kernels, "are_usable", lambda _: False)
     status, rows, lines = benchmark("float32", ["fused", "plain"], minutes=0)
     assert status == 1

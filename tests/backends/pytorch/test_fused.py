@@ -1,7 +1,6 @@
 """The Triton kernels and multi-step decoding: on CUDA, or else on the CPU in Triton's interpreter."""
 
 import dataclasses
-from itertools import count
 
 import numpy as np
 import pytest
@@ -21,7 +20,6 @@ from gpt2kit.kernels.sampling import SamplingParams, sample_token
 
 pytest.importorskip("triton")
 from gpt2kit.backends.pytorch.triton_kernels import sampling
-from gpt2kit.backends.pytorch.triton_kernels.softmax import softmax_in_place
 
 INTERPRETED = pytest.mark.skipif(torch.cuda.is_available(), reason="Triton compiles for the GPU here")
 pytestmark = [
@@ -73,8 +71,8 @@ def test_any_shape_gives_transformers_logits(tmp_path, device, shape):
     engine = Direct(TorchBackend(open_checkpoint(tmp_path), device=device, fused=True))
     tokens = np.random.default_rng(0).integers(40, size=300).tolist()
     cache, found = KVCache(), []
-    for n in (1, 3, 284, 1, 2, 9):  # alone, as rows of one step, and as a prefill
-        found.extend(engine.logits([Chunk(cache, tokens[cache.length :][:n], n)]))
+    for count in (1, 3, 284, 1, 2, 9):  # alone, as rows of one step, and as a prefill
+        found.extend(engine.logits([Chunk(cache, tokens[cache.length :][:count], count)]))
     np.testing.assert_allclose(found, oracle_logits(oracle, tokens), atol=1e-4)
 
 
@@ -86,30 +84,6 @@ def test_a_model_without_qkv_biases(short, device):
         [5, 6], 4, ignore_eos=True
     )
     assert fused(checkpoint, device).generate([5, 6], 4, ignore_eos=True) == expected
-
-
-@settings(max_examples=15)
-@given(
-    columns=st.sampled_from([1, 17, 8192, 8193, 50257]),
-    spread=st.sampled_from([0.0, 1.0, 40.0]),
-    banned=st.sampled_from([0, 3, 8192]),
-    dtype=st.sampled_from([torch.float32, torch.float16]),
-)
-def test_the_softmax_and_its_figures_are_torchs(device, columns, spread, banned, dtype):
-    logits = (spread * torch.randn(2, columns, generator=torch.Generator().manual_seed(0)) - 100).to(dtype)
-    logits[1, : min(banned, columns - 1)] = -torch.inf
-    exact, found = logits.double(), logits.to(device, copy=True)
-    top, log_total, entropy = softmax_in_place(found).cpu().double().T
-    torch.testing.assert_close(found.cpu(), exact.softmax(1).to(dtype))
-    torch.testing.assert_close(top + log_total, exact.logsumexp(1), atol=1e-5, rtol=0)
-    torch.testing.assert_close(entropy, torch.special.entr(exact.softmax(1)).sum(1), atol=1e-5, rtol=0)
-
-
-def test_scores_and_embeddings_are_the_cpu_engines(short, on_cpu, device):
-    lm, texts = fused(short, device), [list(range(4, 39)), [7, 5, 9]]
-    for ours, theirs in zip(lm.score(texts), on_cpu.score(texts), strict=True):
-        np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=1e-4)
-    np.testing.assert_allclose(lm.embed(texts, layer="all"), on_cpu.embed(texts, layer="all"), atol=1e-4)
 
 
 PARAMS = st.builds(
@@ -194,7 +168,7 @@ def test_the_host_looks_once_in_many_steps_unless_it_is_needed(short, on_cpu, de
 def test_a_model_that_breaks_midway_fails_as_on_the_cpu(short, device):
     engine = TorchBackend(short, device=device, fused=True)
     engine.paged.model.pos_emb.weight[4] = torch.nan
-    (tokens,) = Direct(engine).sample_steps([Chunk(KVCache(), [5] * 7, 0)], [SamplingParams()], [count()], 40)
+    (tokens,) = Direct(engine).sample_steps([Chunk(KVCache(), [5] * 7, 0)], [[SamplingParams()] * 7], 40)
     assert tokens.index(-1) == 4
     engine = TorchBackend(short, device=device, fused=True)
     engine.paged.model.pos_emb.weight[4] = torch.nan

@@ -109,17 +109,18 @@ def test_a_graph_is_captured_once_for_each_shape_and_collects_no_garbage(monkeyp
 
 @pytest.mark.gpu
 @needs_cuda
-def test_a_graph_outlives_what_torch_compile_and_other_models_free(tmp_path):
+@pytest.mark.parametrize("rows", [2, 64])
+def test_a_step_outlives_what_torch_compile_and_other_models_free(tmp_path, rows):
     tiny_oracle(vocab_size=211, n_embd=768, n_head=12).save_pretrained(tmp_path)  # cuBLAS splits such sums
     engine, other = (
         Direct(TorchBackend(open_checkpoint(tmp_path), device="cuda", fused=True)) for _ in range(2)
     )
 
     def decode_a_batch(engine):
-        caches = [KVCache() for _ in range(64)]
+        caches = [KVCache() for _ in range(rows)]
         for _ in range(2):
-            rows = engine.logits([Chunk(cache, [token]) for token, cache in enumerate(caches)])
-        return rows
+            logits = engine.logits([Chunk(cache, [token]) for token, cache in enumerate(caches)])
+        return logits
 
     expected = decode_a_batch(engine)
     decode_a_batch(other)
@@ -143,7 +144,7 @@ def test_the_kernels_are_the_default_wherever_they_can_run(monkeypatch):
         lambda patch: patch.setenv("GPT2KIT_CUDA_STEP", "Plain"),
         lambda patch: patch.setattr(torch.cuda, "get_device_capability", lambda device: (6, 0)),  # a P100
         lambda patch: patch.setattr(torch.version, "cuda", None),  # AMD's build
-        lambda patch: patch.setitem(sys.modules, "triton.language.extra.cuda", None),
+        lambda patch: patch.setitem(sys.modules, "triton.runtime", None),
         lambda patch: patch.setattr(driver.active, "get_current_target", MagicMock(side_effect=RuntimeError)),
     ):
         with monkeypatch.context() as patch:

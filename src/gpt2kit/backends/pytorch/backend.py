@@ -46,7 +46,7 @@ class TorchBackend(Backend):
         precision: `"float32"` or `"bfloat16"`.
         device: `"cpu"`, `"cuda"`, `"cuda:N"` or `"mps"`.
         threads: For the CPU; by default as many as torch is set to use.
-        fused: Whether to run Triton kernels. Default: wherever they can run.
+        fused: Whether to decode with Triton kernels. Default: wherever they can run.
         copy: With False, float32 on the CPU reads the checkpoint's own arrays, and never writes to them.
     """
 
@@ -77,7 +77,6 @@ class TorchBackend(Backend):
         self.memory_bound_rows = 1 if device == "cpu" else MAX_DECODE_TOKENS
         self.prefill_tokens = 1024 if device == "cpu" else 16384
         self.is_fused = triton_kernels.are_usable(self._device) if fused is None else fused
-        self._head_rows = 4 * HEAD_ROWS if self.is_fused else HEAD_ROWS  # the kernels make no copies of them
         self.max_steps = MAX_STEPS if self.is_fused else 1
         dtype = _checked_dtype(precision, self._device)
         self._require_memory(dtype)
@@ -121,9 +120,9 @@ class TorchBackend(Backend):
             entropies=np.empty(count, np.float32),
         )
         with self._on_device():
-            members = to_device(groups, self._device)
+            outside_groups = to_device(groups == 0, self._device)
             for outputs, logits in self._logits(chunks):
-                parts = _scores(self.paged, logits, target_ids[outputs], top, members)
+                parts = _scores(logits, target_ids[outputs], top, outside_groups)
                 for field, part in zip(scores, parts, strict=True):
                     field[outputs] = part
         return scores
@@ -137,35 +136,34 @@ class TorchBackend(Backend):
         return states
 
     def sample_steps(
-        self,
-        chunks: Sequence[Chunk],
-        params: Sequence[SamplingParams],
-        keys: Sequence[Iterator[int]],
-        vocabulary: int,
+        self, chunks: Sequence[Chunk], params: Sequence[Sequence[SamplingParams]], vocabulary: int
     ) -> list[list[int]]:
         """The host queues all the steps and waits once, so its own work is spread over many tokens."""
         from gpt2kit.backends.pytorch.triton_kernels.sampling import sample
 
         fused: Any = self.paged
+        model = self.paged.model
         plan = plan_steps(chunks)
         rows, steps, _ = plan.shape
         shape = fused.decode_shape(rows)
-        rules = np.array([(p.temperature, p.top_k, p.top_p, p.min_p) for p in params], np.float32)
+        keys = np.zeros((steps, rows), np.int64)
+        for row, own in enumerate(params):
+            keys[: len(own), row] = [one.key for one in own]
+        rules = np.array([(p.temperature, p.top_k, p.top_p, p.min_p) for p, *_ in params], np.float32)
 
         with self._on_device():
             inputs = to_device(np.stack([plan.at(step).packed(shape) for step in range(steps)]), self._device)
             device_rules = to_device(rules, self._device)
-            sampled = inputs.new_empty(steps, rows)
+            device_keys = to_device(keys, self._device)
+            sampled = device_keys.new_empty(steps, rows)
             for step in range(steps):
                 if step:  # the tokens come first in a step's inputs. After -1, which is no token, any will do
-                    torch.clamp(sampled[step - 1], min=0, out=inputs[step, :rows])
-                logits = fused.logits(fused.decode(inputs[step], shape)[:rows])
-                step_keys = np.array([next(own) for own in keys], np.int64)  # while the device is at work
-                sample(
-                    logits[:, :vocabulary], device_rules, to_device(step_keys, self._device), sampled[step]
-                )
+                    inputs[step, :rows] = sampled[step - 1].clamp(min=0)
+                x = fused.decode(inputs[step], shape)
+                logits = model.out_head(model.final_norm(x))[:, :vocabulary]
+                sample(logits, device_rules, device_keys[step], out=sampled[step])
             columns = sampled.cpu().numpy().T.tolist()
-        return [tokens[: len(chunk.tokens)] for tokens, chunk in zip(columns, chunks, strict=True)]
+        return [tokens[: len(own)] for tokens, own in zip(columns, params, strict=True)]
 
     def resize(self, pages: int) -> None:
         with self._on_device():
@@ -179,28 +177,24 @@ class TorchBackend(Backend):
     def available_bytes(self) -> int:
         return max(0, free_memory(self._device) - self._kept_back)
 
-    def _residual_streams(
+    def _hidden_states(
         self, chunks: Sequence[Chunk], layers: Sequence[int]
     ) -> Iterator[tuple[Indices, list[Tensor]]]:
         """A pass at a time: the places of some of the call's outputs, and their states on the device."""
         for one in plan_passes(chunks, decodes_prompts=self.is_fused):
-            yield one.outputs, [_select_rows(x, one.wanted) for x in self.paged.run(one, layers)]
-
-    def _hidden_states(
-        self, chunks: Sequence[Chunk], layers: Sequence[int]
-    ) -> Iterator[tuple[Indices, list[Tensor]]]:
-        """The same, but the last layer's are after the final norm."""
-        final_norm, last = self.paged.model.final_norm, self.config.n_layers
-        for outputs, states in self._residual_streams(chunks, layers):
-            pairs = zip(layers, states, strict=True)
-            yield outputs, [final_norm(x) if layer == last else x for layer, x in pairs]
+            states = [_select_rows(x, one.wanted) for x in self.paged.run(one, layers)]
+            final_norm, last = self.paged.model.final_norm, self.config.n_layers
+            yield (
+                one.outputs,
+                [final_norm(x) if layer == last else x for layer, x in zip(layers, states, strict=True)],
+            )
 
     def _logits(self, chunks: Sequence[Chunk]) -> Iterator[tuple[Indices, Tensor]]:
         """The same for logits."""
-        for outputs, (x,) in self._residual_streams(chunks, [self.config.n_layers]):
-            for first in range(0, len(outputs), self._head_rows):
-                rows = slice(first, first + self._head_rows)
-                yield outputs[rows], self.paged.logits(x[rows])
+        for outputs, (hidden,) in self._hidden_states(chunks, [self.config.n_layers]):
+            for first in range(0, len(outputs), HEAD_ROWS):
+                rows = slice(first, first + HEAD_ROWS)
+                yield outputs[rows], self.paged.model.out_head(hidden[rows])
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
@@ -265,21 +259,24 @@ def _rows_for_host(logits: Tensor, top_k: Indices) -> list[tuple[Floats, Ids | N
     return [found[row] for row in range(len(logits))]
 
 
-def _scores(model: PagedModel, logits: Tensor, targets: Indices, top: int, groups: Tensor) -> Scores:
-    """`Backend.logprobs` for rows of logits, which may be overwritten."""
-    top_logits, top_ids = _top_k(logits, top)
-    target_logits = logits.gather(1, to_device(targets[:, None], logits.device))
-    probabilities, statistics = model.softmax(logits)
-    group_logprobs = (probabilities @ groups.T).log()
-    columns = torch.cat((statistics, target_logits, group_logprobs), 1).cpu().numpy()  # one copy, so one wait
-    highest, log_total, entropy, target_logit, *_ = columns.T
-    order = np.lexsort((top_ids, -top_logits))
+def _scores(logits: Tensor, targets: Indices, top: int, outside_groups: Tensor) -> Scores:
+    """`Backend.logprobs` for rows of logits. `outside_groups` is True for each token that a group lacks."""
+    logprobs = logits.log_softmax(-1)
+    finite = logprobs.clamp(min=torch.finfo(logprobs.dtype).min)  # so that 0 * log 0 is 0
+    columns = [
+        logprobs.gather(1, to_device(targets[:, None], logits.device))[:, 0],
+        -torch.linalg.vecdot(logprobs.exp(), finite),
+        *(logprobs.masked_fill(outside, -torch.inf).logsumexp(1) for outside in outside_groups),
+    ]
+    figures = torch.stack(columns, 1).cpu().numpy()  # one copy, so one wait
+    values, ids = _top_k(logprobs, top)
+    order = np.lexsort((ids, -values))
     return Scores(
-        logprobs=target_logit - highest - log_total,
-        top_ids=np.take_along_axis(top_ids, order, 1),
-        top_logprobs=np.take_along_axis(top_logits, order, 1) - highest[:, None] - log_total[:, None],
-        group_logprobs=columns[:, 4:],
-        entropies=entropy,
+        logprobs=figures[:, 0],
+        top_ids=np.take_along_axis(ids, order, 1),
+        top_logprobs=np.take_along_axis(values, order, 1),
+        group_logprobs=figures[:, 2:],
+        entropies=figures[:, 1],
     )
 
 

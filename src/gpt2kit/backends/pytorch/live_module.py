@@ -62,16 +62,12 @@ class LiveModuleBackend(TorchBackend):
     def _hidden_states(
         self, chunks: Sequence[Chunk], layers: Sequence[int]
     ) -> Iterator[tuple[Indices, list[Tensor]]]:
-        if (model := self.module) is None:
-            return super()._hidden_states(chunks, layers)
-        *inner_blocks, _ = model.trf_blocks
-        sources = [model.drop_emb, *inner_blocks, model.final_norm]
-        return self._outputs_of([sources[layer] for layer in layers], chunks)
-
-    def _residual_streams(
-        self, chunks: Sequence[Chunk], layers: Sequence[int]
-    ) -> Iterator[tuple[Indices, list[Tensor]]]:
-        yield from super()._residual_streams([self._caught_up(chunk) for chunk in chunks], layers)
+        if model := self.module:
+            *inner_blocks, _ = model.trf_blocks
+            sources = [model.drop_emb, *inner_blocks, model.final_norm]
+            yield from self._outputs_of([sources[layer] for layer in layers], chunks)
+            return
+        yield from super()._hidden_states([self._caught_up(chunk) for chunk in chunks], layers)
         for chunk in chunks:
             if chunk.cache:
                 self._positions["is_computed"][_places(chunk.cache, len(chunk.tokens))] = True

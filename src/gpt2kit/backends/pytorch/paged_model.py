@@ -1,29 +1,29 @@
 """`GPTModel` on a device, in a precision, with a paged KV cache behind its attention.
 
 Every sequence's keys and values lie in pages of one pool. So a single kernel serves a whole batch, from
-addresses that a CUDA graph can keep. Nothing in a pass reads a value back from the device, so a graph can
-replay it.
+addresses that a CUDA graph can keep.
 """
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from gpt2kit.backends.pytorch.passes import PAGE_SIZE, ForwardPass, PassShape, pool_index, to_device
+from gpt2kit.backends.pytorch.passes import PAGE_SIZE, ForwardPass, pool_index, to_device
 from gpt2kit.model import GPTModel, MultiHeadAttention
 
 
 class AttentionMetadata(NamedTuple):
     """Where one forward pass writes and reads the KV cache. It is the same for every layer."""
 
-    shape: PassShape
-    positions: Tensor  # [rows * time]
     slots: Tensor  # [rows * time], each new token's place: page * page_size + offset
-    page_table: Tensor  # [rows, pages]
+    # The pages of each row in turn. A slice is read in place. None: every row starts a sequence (prefill).
+    pages: Tensor | slice | None = None
+    span: int | None = None  # how many tokens each row reads; None: all that its pages hold
+    mask: Tensor | None = None  # [rows, 1, time, span], 0 where a token may look and -inf elsewhere
 
 
 class LayerCache:
@@ -33,27 +33,26 @@ class LayerCache:
         self.keys = layer.W_key.weight.new_zeros(pages, page_size, layer.num_heads, layer.head_dim)
         self.values = torch.zeros_like(self.keys)
 
-    def store_and_attend(
-        self, metadata: AttentionMetadata, queries: Tensor, keys: Tensor, values: Tensor
-    ) -> Tensor:
-        """Each of the three is [rows, heads, time, head_dim]."""
-        for stored, new in ((self.keys, keys), (self.values, values)):
-            stored.flatten(0, 1).index_put_((metadata.slots,), new.transpose(1, 2).flatten(0, 1))
-        return self.attend(metadata, queries, keys, values)
-
     def attend(self, metadata: AttentionMetadata, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """Attends to all of each row's tokens. The new keys and values must be in the cache already."""
-        rows, time, pages = metadata.shape
-        if not pages:
+        """Stores the new keys and values, and then attends to all. Each is [rows, heads, time, head_dim]."""
+        _write(self.keys, metadata, keys)
+        _write(self.values, metadata, values)
+        if metadata.pages is None:
             return F.scaled_dot_product_attention(queries, keys, values, is_causal=True)
 
-        def read(stored: Tensor) -> Tensor:  # [rows, heads, pages * page_size, head_dim]
-            listed = stored.index_select(0, metadata.page_table.flatten())
-            return listed.view(rows, -1, *stored.shape[2:]).transpose(1, 2)
+        keys = _read(self.keys, metadata, len(queries))  # [rows, heads, span, head_dim]
+        values = _read(self.values, metadata, len(queries))
+        return F.scaled_dot_product_attention(queries, keys, values, attn_mask=metadata.mask)
 
-        cached_positions = torch.arange(pages * PAGE_SIZE, device=queries.device)
-        is_seen = cached_positions <= metadata.positions.view(rows, 1, time, 1)
-        return F.scaled_dot_product_attention(queries, read(self.keys), read(self.values), is_seen)
+
+def _write(stored: Tensor, metadata: AttentionMetadata, new: Tensor) -> None:
+    stored.flatten(0, 1).index_put_((metadata.slots,), new.transpose(1, 2).flatten(0, 1))
+
+
+def _read(stored: Tensor, metadata: AttentionMetadata, rows: int) -> Tensor:
+    pages = metadata.pages
+    listed = stored.index_select(0, pages) if isinstance(pages, Tensor) else stored[pages]
+    return listed.view(rows, -1, *stored.shape[2:])[:, : metadata.span].transpose(1, 2)
 
 
 class PagedModel:
@@ -94,39 +93,22 @@ class PagedModel:
 
     def run(self, one: ForwardPass, layers: Sequence[int]) -> list[Tensor]:
         """The residual stream after each of these numbers of blocks, as [rows * time, emb_dim]."""
-        return self.forward(to_device(one.packed(one.shape), self.device), one.shape, layers)
+        rows, time, pages = shape = one.shape
+        tokens, positions, slots, page_table = shape.unpack(to_device(one.packed(shape), self.device))
+        metadata = AttentionMetadata(slots)
+        if pages:
+            future = torch.arange(pages * PAGE_SIZE, device=self.device) > positions.view(rows, 1, time, 1)
+            mask = torch.zeros_like(future, dtype=self.dtype).masked_fill_(future, -torch.inf)
+            metadata = AttentionMetadata(slots, page_table, mask=mask)
 
-    def forward(self, packed: Tensor, shape: PassShape, layers: Sequence[int]) -> list[Tensor]:
-        """The same, for inputs from `ForwardPass.packed` that are on the device."""
-        tokens, positions, slots, page_table = shape.unpack(packed)
-        metadata = AttentionMetadata(shape, positions, slots, page_table.view(shape.rows, shape.pages))
-        x = self.model.embed(tokens, positions)
+        x = self.model.embed(tokens.view(rows, time), positions.view(rows, time))
         states = {0: x}
-        for number in range(max(layers)):
-            x = self._block(number, x, metadata)
-            if number + 1 in layers:
-                states[number + 1] = x
-        return [states[number] for number in layers]
-
-    def logits(self, x: Tensor) -> Tensor:
-        """From the residual stream after the last block."""
-        return self.model.out_head(self.model.final_norm(x))
-
-    def softmax(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """The probabilities, perhaps in the logits' own memory, and three figures for each row.
-
-        Those are its highest logit, the log of `sum(exp(logits - highest))`, and its entropy.
-        """
-        logprobs = logits.log_softmax(1)
-        log_totals = -logprobs.amax(1)
-        probabilities = logprobs.exp_()
-        entropies = torch.special.entr(probabilities).sum(1)
-        return probabilities, torch.stack((logits.amax(1), log_totals, entropies), 1)
-
-    def _block(self, number: int, x: Tensor, metadata: AttentionMetadata) -> Tensor:
-        block: Any = self.model.trf_blocks[number]  # torch cannot tell a type checker what it holds
-        block.att.attend_override = partial(self.layers[number].store_and_attend, metadata)
-        return block(x.view(metadata.shape.rows, metadata.shape.time, -1)).flatten(0, 1)
+        with self.model.override_attention(partial(layer.attend, metadata) for layer in self.layers):
+            for number, block in enumerate(list(self.model.trf_blocks)[: max(layers)], 1):
+                x = block(x)
+                if number in layers:
+                    states[number] = x
+        return [states[number].flatten(0, 1) for number in layers]
 
 
 def speed_up_cpu_decoding(model: nn.Module) -> None:

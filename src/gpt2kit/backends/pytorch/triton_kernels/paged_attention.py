@@ -11,29 +11,32 @@ import triton.language as tl
 from torch import Tensor
 
 from gpt2kit.backends.pytorch.paged_model import LayerCache
-from gpt2kit.backends.pytorch.triton_kernels import overlap_options
-from gpt2kit.backends.pytorch.triton_kernels.linear import wait_for_earlier_kernels
 
-FEW_ROWS = 8  # leave most of a card idle, so each of their programs takes more threads and more tokens
-
-
-def choose_block(rows: int) -> tuple[int, int]:
-    return (256, 8) if rows <= FEW_ROWS else (64, 4)
+TOKENS_PER_BLOCK = 64
+WARPS = 4
 
 
-def paged_attention(qkv: Tensor, cache: LayerCache, positions: Tensor, page_table: Tensor) -> Tensor:
-    """Gives [rows, heads * head_dim].
+def paged_attention(
+    qkv: Tensor, cache: LayerCache, positions: Tensor, slots: Tensor, page_table: Tensor
+) -> Tensor:
+    """Stores the new keys and values, and then attends to all.
 
     Args:
-        qkv: [rows, 3 * heads * head_dim], of which only the queries are read.
-        cache: The layer's pages, which have the new keys and values too.
+        qkv: [rows, 3 * heads * head_dim].
+        cache: The layer's pages.
         positions: [rows].
+        slots: [rows], where each row's key and value go.
         page_table: [rows, pages].
+
+    Returns:
+        [rows, heads * head_dim].
     """
     rows = len(qkv)
     _, page_size, heads, head_dim = cache.keys.shape
-    tokens, warps = choose_block(rows)
-    out = qkv.new_empty(rows, heads * head_dim)
+    width = heads * head_dim
+    # A kernel of its own, because a row may attend to the token that the row before it brings.
+    _store[(rows,)](qkv, cache.keys, cache.values, slots, WIDTH=width, BLOCK=triton.next_power_of_2(width))
+    out = qkv.new_empty(rows, width)
     _attend[rows, heads](
         qkv,
         cache.keys,
@@ -43,17 +46,36 @@ def paged_attention(qkv: Tensor, cache: LayerCache, positions: Tensor, page_tabl
         out,
         PAGES=page_table.shape[1],
         PAGE_SIZE=page_size,
-        WIDTH=heads * head_dim,
+        WIDTH=width,
         HEAD_DIM=head_dim,
         BLOCK_DIM=triton.next_power_of_2(head_dim),
-        BLOCK_TOKENS=tokens,
-        num_warps=warps,
-        **overlap_options(qkv.device),
+        BLOCK_TOKENS=TOKENS_PER_BLOCK,
+        num_warps=WARPS,
     )
     return out
 
 
 # The indices' addresses vary with the batch size, and each alignment would be compiled anew.
+@triton.jit(do_not_specialize=["slots"])
+def _store(
+    qkv: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    slots: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    query = qkv + row * 3 * WIDTH + columns
+    key = tl.load(query + WIDTH, inside)
+    value = tl.load(query + 2 * WIDTH, inside)
+    place = tl.load(slots + row) * WIDTH + columns
+    tl.store(keys + place, key, inside)
+    tl.store(values + place, value, inside)
+
+
 @triton.jit(do_not_specialize=["positions", "page_table"])
 def _attend(
     qkv: tl.tensor,
@@ -68,12 +90,10 @@ def _attend(
     HEAD_DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
-    OVERLAPS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
     columns = tl.program_id(1) * HEAD_DIM + tl.arange(0, BLOCK_DIM)
     in_head = tl.arange(0, BLOCK_DIM) < HEAD_DIM
-    wait_for_earlier_kernels(OVERLAPS)
     query = tl.load(qkv + row * 3 * WIDTH + columns, in_head, 0.0).to(tl.float32) * HEAD_DIM**-0.5
     seen = tl.load(positions + row).to(tl.int32) + 1
 

@@ -1,9 +1,9 @@
 """Sampling on the device, so that a step need not wait for the host to choose the token before it.
 
-    token = argmax(logits / temperature + noise),    over the logits that are kept
+    token = argmax(logits / temperature + noise),    over the logits that reach a floor
 
-The noise is that of `gpt2kit/kernels/sampling.py`, so both pick the same token. Top-k and top-p keep the
-logits above a floor, which is found without a sort. A program is one row.
+The noise is that of `gpt2kit/kernels/sampling.py`, so both pick the same token. Top-k, top-p and min-p
+each raise the floor. It is found by bisection, which needs no sort. A program is one row.
 """
 
 import triton
@@ -47,33 +47,25 @@ def _sample(
     top_p = tl.load(rules + 4 * row + 2)
     min_p = tl.load(rules + 4 * row + 3)
 
-    lowest, maxima, token = _extremes(logits, VOCABULARY, BLOCK)
-    top = tl.max(maxima)
+    floor, top, token = _extremes(logits, VOCABULARY, BLOCK)
     if (top <= -1e30) | (top >= 1e30):
         token = -1
     elif temperature > 0:
         factor = 1 / temperature
-        key = tl.load(keys + row)
-        floor = -float("inf")
         if top_k > 0:
-            floor = _top_k_floor(logits, maxima, lowest, top_k, VOCABULARY, BLOCK)
-        token = _gumbel_max(logits, floor, top, factor, min_p, key, VOCABULARY, BLOCK)
+            floor = _bisect(logits, floor, top, 0.0, top_k, VOCABULARY, BLOCK)
         if top_p < 1:
-            # Top-p keeps the winner unless the tokens above it fill the nucleus. Then they alone go again.
-            nucleus = top_p * _weight_above(logits, floor, top, factor, VOCABULARY, BLOCK)
-            floor = tl.load(logits + token)
-            while (floor < top) & (_weight_above(logits, floor, top, factor, VOCABULARY, BLOCK) >= nucleus):
-                token = _gumbel_max(logits, floor, top, factor, min_p, key, VOCABULARY, BLOCK)
-                floor = tl.load(logits + token)
+            total, _, _ = _split(logits, floor, top, factor, VOCABULARY, BLOCK)
+            floor = _bisect(logits, floor, top, factor, top_p * total, VOCABULARY, BLOCK)
+        if min_p > 0:
+            floor = tl.maximum(floor, top + temperature * tl.log(min_p))
+        token = _gumbel_max(logits, floor, top, factor, tl.load(keys + row), VOCABULARY, BLOCK)
     tl.store(out + row, token)
 
 
 @triton.jit
 def _extremes(logits: tl.tensor, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr) -> tuple:
-    """The lowest finite logit, the highest at each place in a block, and the first token with the top one.
-
-    NaN counts as infinity.
-    """
+    """The lowest finite logit, the highest, and the first token that has it. NaN counts as infinity."""
     lowest = tl.full([BLOCK], float("inf"), tl.float32)
     highest = -lowest
     best = tl.zeros([BLOCK], tl.int32)
@@ -84,59 +76,55 @@ def _extremes(logits: tl.tensor, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr) 
         lowest = tl.where(x > -float("inf"), tl.minimum(lowest, x), lowest)
         best = tl.where(x > highest, tokens, best)
         highest = tl.maximum(highest, x)
-    return tl.min(lowest), highest, tl.min(tl.where(highest == tl.max(highest), best, VOCABULARY))
+    top = tl.max(highest)
+    return tl.min(lowest), top, tl.min(tl.where(highest == top, best, VOCABULARY))
 
 
 @triton.jit
-def _weight_above(
+def _split(
     logits: tl.tensor,
     floor: tl.tensor,
     top: tl.tensor,
     factor: tl.tensor,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
-) -> tl.tensor:
-    """Of all the logits above `floor`. Each weighs `exp((logit - top) * factor)`, so 0 counts them."""
+) -> tuple:
+    """The weight of the logits that reach `floor`, the lowest of them, and the highest of the others.
+
+    A logit's weight is `exp((logit - top) * factor)`, so a `factor` of 0 counts them.
+    """
     weights = tl.zeros([BLOCK], tl.float32)
+    above = tl.full([BLOCK], float("inf"), tl.float32)
+    below = -above
     for first in range(0, VOCABULARY, BLOCK):
         tokens = first + tl.arange(0, BLOCK)
         x = tl.load(logits + tokens, tokens < VOCABULARY, -float("inf"))
-        weights += tl.where(x > floor, tl.exp((x - top) * factor), 0.0)
-    return tl.sum(weights)
+        reaches = x >= floor
+        weights += tl.where(reaches, tl.exp((x - top) * factor), 0.0)
+        above = tl.where(reaches, tl.minimum(above, x), above)
+        below = tl.where(reaches, below, tl.maximum(below, x))
+    return tl.sum(weights), tl.min(above), tl.max(below)
 
 
 @triton.jit
-def _top_k_floor(
+def _bisect(
     logits: tl.tensor,
-    maxima: tl.tensor,
-    lowest: tl.tensor,
-    top_k: tl.tensor,
+    low: tl.tensor,
+    top: tl.tensor,
+    factor: tl.tensor,
+    wanted: tl.tensor,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """A floor that only the `top_k` highest logits are above, with any that tie with them, by bisection.
-
-    If that many of the `maxima` are above a floor, so are that many logits, and seldom more. So the first
-    stage counts the maxima, which are in registers, and the second usually reads the logits only once.
-    """
-    top = tl.max(maxima)
-    floor = -float("inf")
-    for stage in tl.static_range(2):
-        low = tl.maximum(floor, lowest)
-        high = top
-        middle = low
-        goes_on = top_k > 0
-        while goes_on:
-            if stage == 0:
-                count = tl.sum((maxima > middle).to(tl.float32))
-            else:
-                count = _weight_above(logits, middle, top, 0.0, VOCABULARY, BLOCK)
-            floor = tl.where(count >= top_k, middle, floor)
-            low = tl.where(count >= top_k, middle, low)
-            high = tl.where(count >= top_k, high, middle)
-            middle = low / 2 + high / 2
-            goes_on = (count != top_k) & (low < middle) & (middle < high)
-    return floor
+    """The highest floor, from `low` up, that keeps the `wanted` weight. Both bounds move to real logits."""
+    high = top
+    while low < high:
+        middle = low / 2 + high / 2
+        middle = tl.where(middle > low, middle, high)  # the bounds may be neighbouring floats
+        weight, above, below = _split(logits, middle, top, factor, VOCABULARY, BLOCK)
+        low = tl.where(weight >= wanted, above, low)
+        high = tl.where(weight >= wanted, high, below)
+    return low
 
 
 @triton.jit
@@ -145,20 +133,17 @@ def _gumbel_max(
     floor: tl.tensor,
     top: tl.tensor,
     factor: tl.tensor,
-    min_p: tl.tensor,
     key: tl.tensor,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """argmax(weight / -log(1 - u)) over the logits that are kept, with a uniform u for each token."""
+    """argmax(weight / -log(1 - u)) over the logits that reach `floor`, with a uniform u for each token."""
     highest = tl.zeros([BLOCK], tl.float32)
     best = tl.zeros([BLOCK], tl.int32)
     for first in range(0, VOCABULARY, BLOCK):
         tokens = first + tl.arange(0, BLOCK)
         x = tl.load(logits + tokens, tokens < VOCABULARY, -float("inf"))
-        weights = tl.exp((x - top) * factor)
-        scores = weights / _exponential(_uniform(tokens, key))
-        scores = tl.where((x > floor) & (weights >= min_p), scores, 0.0)
+        scores = tl.where(x >= floor, tl.exp((x - top) * factor) / _exponential(_uniform(tokens, key)), 0.0)
         best = tl.where(scores > highest, tokens, best)
         highest = tl.maximum(highest, scores)
     return tl.min(tl.where(highest == tl.max(highest), best, VOCABULARY))
