@@ -47,10 +47,10 @@ def test_the_losses_are_transformers(tmp_path):
     )
 
 
-@pytest.mark.parametrize("n_heads", [2, 4, 8])
+@pytest.mark.parametrize("n_heads", [4, 6, 12])
 def test_a_little_training_shows_where_the_heads_end(n_heads):
     torch.manual_seed(0)
-    settings = BOOK_CONFIG | {"emb_dim": 256, "n_heads": n_heads, "n_layers": 2}
+    settings = BOOK_CONFIG | {"emb_dim": 384, "n_heads": n_heads, "n_layers": 2}
     model, ids = ch04.GPTModel(settings), torch.randint(40, (4, 17))
     optimizer = torch.optim.AdamW(model.parameters(), 4e-3)
     for _ in range(15):
@@ -59,7 +59,8 @@ def test_a_little_training_shows_where_the_heads_end(n_heads):
         optimizer.step()
     config = gpt2kit.GPTConfig.from_dict(settings)
     tensors = {name: tensor.numpy() for name, tensor in model.state_dict().items()}
-    assert [count for count in (2, 4, 8) if head_count.shows_head_edges(config, tensors, count)] == [n_heads]
+    shown = [count for count in (4, 6, 12) if head_count.shows_head_edges(config, tensors, count)]
+    assert shown == [n_heads]
 
 
 def test_weights_that_show_no_count_or_another(tmp_path, monkeypatch):

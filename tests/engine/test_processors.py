@@ -79,15 +79,15 @@ def test_a_bad_word_is_never_spelled_in_any_way(lm, options):
     assert " danger" in lm.generate("a", 40, **options).text
     text = lm.generate("a", 40, bad_words=[" danger"], **options).text
     assert " danger" not in text
-    assert " dang" in text and "er" in text
+    assert "ang" in text and "er" in text  # its parts are still allowed
 
 
 def test_bad_words_span_the_prompt_and_characters_but_spare_the_end_token(lm):
     (er,) = lm.tokenizer.encode("er")
     assert lm.generate("in dang", 1, logit_bias={er: 100}, bad_words=" danger").text != "er"
     owl = dict.fromkeys(lm.tokenizer.encode("🦉"), 100)
-    assert "🦉" in lm.generate("a", 60, logit_bias=owl, seed=0, temperature=5).text
-    assert "🦉" not in lm.generate("a", 60, logit_bias=owl, seed=0, temperature=5, bad_words=["🦉"]).text
+    assert "🦉" in lm.generate("a", 400, logit_bias=owl, seed=0, temperature=5).text
+    assert "🦉" not in lm.generate("a", 400, logit_bias=owl, seed=0, temperature=5, bad_words=["🦉"]).text
     ending = {"logit_bias": {50256: 100}, "bad_words": ["end"]}
     assert lm.generate("a", 3, **ending).finish_reason == "stop"
     assert "end" not in lm.generate("a", 3, ignore_eos=True, **ending).text

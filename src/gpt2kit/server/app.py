@@ -120,7 +120,9 @@ def create_app(
         app.add_route(path, show_page)
     app.add_middleware(AccessMiddleware, access=access, public_paths={"/health", *pages})
     if origins := access.allowed_origins:  # it is outermost, so that such a page can read a refusal too
-        app.add_middleware(CORSMiddleware, origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+        app.add_middleware(
+            CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"]
+        )
     return app
 
 

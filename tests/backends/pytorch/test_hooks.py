@@ -34,7 +34,7 @@ ALTERATIONS = {
     "ablation": lambda model: model.trf_blocks[1].att.out_proj.register_forward_pre_hook(ablate_head),
     "logits": lambda model: model.register_forward_hook(lambda _, __, logits: -logits),
     "attend": lambda model: setattr(model.trf_blocks[0].att, "attend", lambda q, k, v: v.cumsum(2)),
-    "one activation": lambda model: setattr(model.trf_blocks[1].ff.layers, "1", torch.nn.ReLU()),
+    "one activation": lambda model: setattr(model.trf_blocks[1].ff.layers, "1", torch.nn.Tanh()),
 }
 
 

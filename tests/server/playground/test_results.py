@@ -1,9 +1,9 @@
 """A result belongs to the input and the settings that made it, and one screen never changes another."""
 
 import re
+import shutil
 
 import pytest
-from support import save_tiny_model
 
 import gpt2kit
 from gpt2kit.server import Limits
@@ -189,16 +189,17 @@ def test_a_label_stands_only_under_the_text_that_got_it(visit, serve, classifier
     page.assert_accessible()
 
 
-def test_a_multi_label_classifier_marks_every_label_that_applies(visit, serve, tmp_path):
+def test_a_multi_label_classifier_marks_every_label_that_applies(visit, serve, tiny_folder, tmp_path):
     import torch
     from transformers import GPT2ForSequenceClassification
 
     labels = dict(enumerate("abcdefgh"))
     torch.manual_seed(0)
     oracle = GPT2ForSequenceClassification.from_pretrained(
-        save_tiny_model(tmp_path), id2label=labels, problem_type="multi_label_classification"
+        tiny_folder, id2label=labels, problem_type="multi_label_classification"
     )
     oracle.save_pretrained(tmp_path)
+    shutil.copy(tiny_folder / "tokenizer.json", tmp_path)
     chances = oracle(torch.tensor([[1639, 1839]])).logits[0].sigmoid().tolist()  # "You won"
     expected = sorted((-chance, labels[index]) for index, chance in enumerate(chances) if chance > 0.5)
     assert 1 < len(expected) < len(labels)

@@ -90,13 +90,13 @@ def test_without_torch_inside_says_how_to_get_it_and_the_rest_works(visit, serve
 
 
 def test_the_key_is_asked_for_and_never_stored_and_each_page_has_its_own_cache_key(visit, serve, lm):
-    server, cache_keys = serve(lm, access=Access("secret")), []
-    for wrong in ("wrong", "secret\u2019"):
+    server, cache_keys = serve(lm, access=Access("s3cr3t")), []
+    for wrong in ("wrong", "s3cr3t\u2019"):
         page = visit(server)
         page.get_by_label("API key").fill(wrong)
         page.keyboard.press("Enter")
         expect(page.alert).to_have_text("That is not this server's key.")
-        page.get_by_label("API key").fill("secret")
+        page.get_by_label("API key").fill("s3cr3t")
         page.keyboard.press("Enter")
         for button in ("Score", "Generate"):
             with page.expect_request("**/v1/completions") as sent:
@@ -105,4 +105,4 @@ def test_the_key_is_asked_for_and_never_stored_and_each_page_has_its_own_cache_k
     assert cache_keys[0] == cache_keys[1] != cache_keys[2] == cache_keys[3]
     page.reload()
     stored = page.evaluate("JSON.stringify(sessionStorage)")
-    assert "effort" in stored and "secret" not in stored
+    assert "effort" in stored and "s3cr3t" not in stored
