@@ -75,11 +75,12 @@ def test_a_bad_word_is_never_spelled_in_any_way(lm, options):
         for piece in (" danger", " dangerous", " dang", "er", "ers", " d", "anger")
         for token in lm.tokenizer.encode(piece)
     ]
-    options |= {"logit_bias": dict.fromkeys(ids, 30), "frequency_penalty": 0.5}
+    bias = dict.fromkeys(ids, 30) | dict.fromkeys(lm.tokenizer.encode(" dang"), 33)
+    options |= {"logit_bias": bias, "frequency_penalty": 0.5}
     assert " danger" in lm.generate("a", 40, **options).text
     text = lm.generate("a", 40, bad_words=[" danger"], **options).text
     assert " danger" not in text
-    assert "ang" in text and "er" in text  # its parts are still allowed
+    assert " dang" in text and "er" in text
 
 
 def test_bad_words_span_the_prompt_and_characters_but_spare_the_end_token(lm):

@@ -86,6 +86,13 @@ def test_a_model_without_qkv_biases(short, device):
     assert fused(checkpoint, device).generate([5, 6], 4, ignore_eos=True) == expected
 
 
+def test_scores_and_embeddings_are_the_cpu_engines(short, on_cpu, device):
+    lm, texts = fused(short, device), [list(range(4, 39)), [7, 5, 9]]
+    for ours, theirs in zip(lm.score(texts), on_cpu.score(texts), strict=True):
+        np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=1e-4)
+    np.testing.assert_allclose(lm.embed(texts, layer="all"), on_cpu.embed(texts, layer="all"), atol=1e-4)
+
+
 PARAMS = st.builds(
     SamplingParams,
     temperature=st.sampled_from([0.0, 1e-20, 0.3, 1.0, 50.0]),

@@ -18,8 +18,9 @@ card = types.SimpleNamespace(
 triton.runtime.driver.set_active(card)
 
 def compile_only(kernel, *arguments, warmup, launch=JITFunction.run, **options):
-    if launch(kernel, *arguments, warmup=True, **options).asm["cubin"]:
-        print(kernel.fn.__name__)
+    compiled = launch(kernel, *arguments, warmup=True, **options)
+    assert compiled.asm["cubin"] and compiled.metadata.shared <= 64 * 1024  # all that a T4 has
+    print(kernel.fn.__name__)
 
 JITFunction.run = compile_only
 
@@ -37,6 +38,6 @@ sample(torch.zeros(1, 50257), torch.zeros(1, 4), torch.zeros(1).long(), torch.ze
 
 
 @pytest.mark.parametrize("card", ["75", "80"], ids=["T4", "A100"])
-def test_every_kernel_compiles(tmp_path, card):
+def test_every_kernel_compiles_and_fits_the_shared_memory(tmp_path, card):
     compiled = run_python("-c", COMPILE, card, TRITON_INTERPRET=0, TRITON_CACHE_DIR=tmp_path)
     assert set(compiled.split()) == {"_matvec", "_store", "_attend", "_sample"}

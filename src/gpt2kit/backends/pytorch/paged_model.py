@@ -20,10 +20,8 @@ class AttentionMetadata(NamedTuple):
     """Where one forward pass writes and reads the KV cache. It is the same for every layer."""
 
     slots: Tensor  # [rows * time], each new token's place: page * page_size + offset
-    # The pages of each row in turn. A slice is read in place. None: every row starts a sequence (prefill).
-    pages: Tensor | slice | None = None
-    span: int | None = None  # how many tokens each row reads; None: all that its pages hold
-    mask: Tensor | None = None  # [rows, 1, time, span], 0 where a token may look and -inf elsewhere
+    pages: Tensor | None = None  # each row's in turn. None: every row starts a sequence (prefill)
+    mask: Tensor | None = None  # [rows, 1, time, cached], 0 where a token may look and -inf elsewhere
 
 
 class LayerCache:
@@ -40,8 +38,8 @@ class LayerCache:
         if metadata.pages is None:
             return F.scaled_dot_product_attention(queries, keys, values, is_causal=True)
 
-        keys = _read(self.keys, metadata, len(queries))  # [rows, heads, span, head_dim]
-        values = _read(self.values, metadata, len(queries))
+        keys = _read(self.keys, metadata.pages, len(queries))  # [rows, heads, cached, head_dim]
+        values = _read(self.values, metadata.pages, len(queries))
         return F.scaled_dot_product_attention(queries, keys, values, attn_mask=metadata.mask)
 
 
@@ -49,10 +47,8 @@ def _write(stored: Tensor, metadata: AttentionMetadata, new: Tensor) -> None:
     stored.flatten(0, 1).index_put_((metadata.slots,), new.transpose(1, 2).flatten(0, 1))
 
 
-def _read(stored: Tensor, metadata: AttentionMetadata, rows: int) -> Tensor:
-    pages = metadata.pages
-    listed = stored.index_select(0, pages) if isinstance(pages, Tensor) else stored[pages]
-    return listed.view(rows, -1, *stored.shape[2:])[:, : metadata.span].transpose(1, 2)
+def _read(stored: Tensor, pages: Tensor, rows: int) -> Tensor:
+    return stored.index_select(0, pages).view(rows, -1, *stored.shape[2:]).transpose(1, 2)
 
 
 class PagedModel:
